@@ -1,0 +1,1 @@
+"""Train, run and score medical image captioners."""

@@ -1,0 +1,173 @@
+"""The keys of a recipe. Defaults are PCLmed's where the paper gives them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+
+def split_names(value: Any) -> Any:
+    """Lets `a,b` on a command line stand for `[a, b]`."""
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return value
+
+
+def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] > bounds[1]:
+        raise ValueError("the lower bound must come first")
+    return bounds
+
+
+Names = Annotated[list[str], BeforeValidator(split_names), Field(min_length=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Dropout = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class DataConfig(Section):
+    train_splits: Names = ["train"]
+    valid_split: str | None = "valid"
+    lowercase: bool = True
+    max_tokens: Annotated[int, Field(ge=3)] = 128
+    crop_area: Annotated[tuple[Share, Share], AfterValidator(_ascending)] = (0.9, 1.0)
+    crop_aspect: Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_ascending)] | None = (
+        3 / 4,
+        4 / 3,
+    )
+    shuffle_shards: PositiveInt = 16
+
+    @model_validator(mode="after")
+    def _splits_are_distinct(self) -> Self:
+        if len(set(self.train_splits)) < len(self.train_splits):
+            raise ValueError("train_splits names a split twice")
+        if self.valid_split in self.train_splits:
+            raise ValueError(
+                f"{self.valid_split} would be both trained and validated on. "
+                "Set data.valid_split to another split, or to null"
+            )
+        return self
+
+
+class PartConfig(Section):
+    """A frozen part: where its weights come from."""
+
+    name: str
+    weights: Literal["pretrained", "random"] = "pretrained"
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+class TowerConfig(PartConfig):
+    library: Literal["timm", "open_clip", "transformers"]
+    size: PositiveInt = 224
+    layer: Annotated[int, Field(lt=0)] = -2
+    mean: tuple[float, float, float] | None = None
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+
+
+class LanguageModelConfig(PartConfig):
+    dropout: Dropout = 0.0
+    learn_vocabulary: Annotated[int, Field(gt=256)] | None = None
+
+
+class QFormerConfig(Section):
+    queries: PositiveInt = 32
+    layers: PositiveInt = 6
+    width: PositiveInt = 768
+    heads: PositiveInt = 12
+    cross_attention_every: PositiveInt = 2
+    dropout: Dropout = 0.1
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"width {self.width} must be a multiple of heads {self.heads}")
+        return self
+
+
+class AdapterConfig(Section):
+    kind: Literal["separate", "shared", "none"] = "separate"
+    width: PositiveInt = 64
+    every: PositiveInt = 2
+
+
+class ModelConfig(Section):
+    towers: Annotated[list[TowerConfig], Field(min_length=1)]
+    qformer: QFormerConfig = QFormerConfig()
+    llm: LanguageModelConfig
+    adapters: AdapterConfig = AdapterConfig()
+
+    @property
+    def image_size(self) -> int:
+        """Images are cut once, for the largest tower; the others shrink that crop."""
+        return max(tower.size for tower in self.towers)
+
+
+class TrainConfig(Section):
+    epochs: PositiveInt = 10
+    max_steps: PositiveInt | None = None
+    batch_size: PositiveInt = 32
+    lr: PositiveFloat = 1e-4
+    qformer_lr_scale: NonNegativeFloat = 1.0
+    embedding_lr_scale: NonNegativeFloat = 0.1
+    warmup_steps: NonNegativeInt = 1000
+    warmup_start_scale: Annotated[float, Field(ge=0, le=1)] = 0.01
+    final_lr_scale: Annotated[float, Field(ge=0, le=1)] = 0.1
+    weight_decay: NonNegativeFloat = 0.05
+    clip_norm: NonNegativeFloat = 1.0
+    word_loss: NonNegativeFloat = 0.0
+    save_every: PositiveInt = 500
+    validate_every: PositiveInt | None = None
+    metrics: Names = ["rouge1", "bleu1", "bleu4", "cider"]
+    select_by: str = "rouge1"
+
+
+class DecodeConfig(Section):
+    strategy: Literal["beam"] = "beam"
+    beams: PositiveInt = 3
+    min_new_tokens: NonNegativeInt = 8
+    max_new_tokens: PositiveInt = 64
+    repetition_penalty: PositiveFloat = 2.5
+    length_penalty: float = 2.0
+    no_repeat_ngram: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _minimum_fits(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(
+                f"min_new_tokens {self.min_new_tokens} must not exceed max_new_tokens {self.max_new_tokens}"
+            )
+        return self
+
+
+class RuntimeConfig(Section):
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    micro_batch: PositiveInt = 32
+    caption_batch: PositiveInt = 64
+    workers: NonNegativeInt | None = None
+    compile: bool | None = None
+    attention: Literal["auto", "varlen", "flash-attn", "sdpa"] = "auto"
+    deepspeed: str = "zero3"
+    keep_checkpoints: PositiveInt = 2
+
+
+class Recipe(Section):
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
+    data: DataConfig = DataConfig()
+    model: ModelConfig
+    train: TrainConfig = TrainConfig()
+    decode: DecodeConfig = DecodeConfig()
+    runtime: RuntimeConfig = RuntimeConfig()

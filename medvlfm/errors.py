@@ -1,0 +1,25 @@
+"""Errors that a user can fix. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """Its message names the file or key, the cause and the remedy."""
+
+
+class SharedError(UserError):
+    """Raised on every rank at once, so one rank can print it for all."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The remedy for a name that is not among the known ones."""
+    choices = list(known)
+    nearest = get_close_matches(name, choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def some_of(names: Iterable[str], most: int = 10) -> str:
+    listed = list(names)
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest

@@ -1,0 +1,168 @@
+"""Reads recipes: a built-in name or a YAML file, what it extends, then KEY=VALUE overrides."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from medvlfm.config import Recipe
+from medvlfm.errors import UserError, suggest
+
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+
+# Frozen parts are recognised by their content, so the names that locate them may change.
+_PART_NAME = r"model\.(llm|towers\.\d+)\.name"
+_FREE_ON_RESUME = re.compile(rf"runtime\..*|train\.save_every|{_PART_NAME}")
+_FREE_AFTER_TRAINING = re.compile(rf"(runtime|decode)\..*|{_PART_NAME}")
+
+
+def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    tree = _read_with_ancestors(_locate(str(source), Path()), ())
+    for override in overrides:
+        _apply(tree, override)
+    try:
+        recipe = Recipe.model_validate(tree)
+    except ValidationError as error:
+        raise UserError("\n".join(f"{source}: {_explain(fault)}" for fault in error.errors())) from None
+    return _with_absolute_paths(recipe)
+
+
+def load_trained_recipe(path: Path, overrides: Sequence[str]) -> Recipe:
+    """A run's recipe, with only such overrides as leave its weights meaningful."""
+    recipe = load_recipe(path, overrides)
+    fixed = [key for key in _changes(load_recipe(path), recipe) if not _FREE_AFTER_TRAINING.fullmatch(key)]
+    if fixed:
+        raise UserError(
+            f"{', '.join(fixed)} cannot change once a model is trained. "
+            "Only decode.* and runtime.* keys and the names of moved frozen parts can."
+        )
+    return recipe
+
+
+def changes_to_result(old: Recipe, new: Recipe) -> list[str]:
+    """The differences that would make a resumed run compute something else."""
+    return [
+        f"{key} was {before} and is now {after}"
+        for key, (before, after) in _changes(old, new).items()
+        if not _FREE_ON_RESUME.fullmatch(key)
+    ]
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False)
+
+
+def _locate(source: str, base: Path) -> Path:
+    if source in BUILT_IN:
+        return BUILT_IN[source]
+    path = base / Path(source).expanduser()
+    if not path.is_file():
+        raise UserError(f"{path} is neither a recipe file nor a built-in recipe. {suggest(source, BUILT_IN)}")
+    return path
+
+
+def _read_with_ancestors(path: Path, descendants: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in descendants:
+        raise UserError(f"{path} extends itself. Remove one `extends` line from the circle.")
+    tree = _parse(path.read_bytes(), str(path))
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} is not a recipe. It needs `key: value` lines, such as `extends: small`.")
+    if "extends" not in tree:
+        return tree
+    parent = _locate(str(tree.pop("extends")), path.parent)
+    return _merge(_read_with_ancestors(parent, (*descendants, path.resolve())), tree)
+
+
+def _parse(text: bytes | str, origin: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise UserError(f"{origin} is not valid YAML. Correct this:\n{error}") from None
+
+
+def _merge(base: Any, update: Any) -> Any:
+    if isinstance(base, dict) and isinstance(update, dict):
+        return base | {key: _merge(base.get(key), value) for key, value in update.items()}
+    return update
+
+
+def _apply(tree: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"{override} is not an override. Write KEY=VALUE, such as train.epochs=3.")
+    node: Any = tree
+    *parents, last = key.strip().split(".")
+    for part in parents:
+        slot = _slot(node, part, key)
+        node = node[slot]
+    slot = _slot(node, last, key)
+    node[slot] = _merge(node[slot], _parse(text, override))
+
+
+def _slot(node: Any, part: str, key: str) -> str | int:
+    if isinstance(node, dict):
+        if node.get(part) is None:
+            node[part] = {}
+        return part
+    if not isinstance(node, list):
+        raise UserError(f"{key}: the key before {part} holds a single value. Remove .{part}.")
+    if not part.isdecimal() or int(part) >= len(node):
+        raise UserError(f"{key}: {part} must be a position in that list, from 0 to {len(node) - 1}.")
+    return int(part)
+
+
+def _explain(fault: ErrorDetails) -> str:
+    key = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "extra_forbidden":
+        # Name the whole key as typed, also where the misspelt part is a section.
+        key = next(_flatten(fault["input"], key), (key, None))[0]
+        position = next((str(part) for part in fault["loc"] if isinstance(part, int)), "0")
+        known = list(_keys(Recipe, position))
+        misplaced = [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")]
+        return f"{key} is not a recipe key. {suggest(key, misplaced or known)}"
+    if fault["type"] == "missing":
+        return f"{key} is missing. Add it, or start from a built-in recipe with `extends: small`."
+    if fault["type"] == "value_error":
+        return f"{key}: {fault['msg'].removeprefix('Value error, ')}."
+    return f"{key} cannot be {fault['input']!r}. {fault['msg']}."
+
+
+def _keys(section: type[BaseModel], position: str) -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        (kind, *_), prefix = get_args(field.annotation) or [field.annotation], name
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            if kind is not field.annotation:
+                prefix = f"{name}.{position}"
+            yield from (f"{prefix}.{key}" for key in _keys(kind, position))
+        else:
+            yield name
+
+
+def _flatten(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(node, list) and node and isinstance(node[0], dict):
+        node = dict(enumerate(node))
+    if isinstance(node, dict):
+        for name, child in node.items():
+            yield from _flatten(child, f"{key}.{name}" if key else name)
+    else:
+        yield key, node
+
+
+def _changes(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
+    before, after = (dict(_flatten(recipe.model_dump(mode="json"))) for recipe in (old, new))
+    pairs = {key: (before.get(key), after.get(key)) for key in before | after}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _with_absolute_paths(recipe: Recipe) -> Recipe:
+    """A run must find its local models from any working directory."""
+    tree = recipe.model_dump()
+    for part in (tree["model"]["llm"], *tree["model"]["towers"]):
+        folder = Path(part["name"]).expanduser()
+        if any(folder.glob("*config.json")):
+            part["name"] = str(folder.absolute())
+    return Recipe.model_validate(tree)
