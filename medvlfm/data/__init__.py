@@ -1,0 +1,1 @@
+"""From a downloaded data set to shards, and from shards to batches."""

@@ -1,0 +1,48 @@
+"""Runs a loading function ahead of its consumer, in worker processes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from medvlfm.errors import UserError
+
+Request = TypeVar("Request")
+Result = TypeVar("Result")
+
+
+class _Calls(Dataset[Any], Generic[Request]):
+    def __init__(self, load: Callable[[Request], Any], requests: Sequence[Request]) -> None:
+        self.load, self.requests = load, requests
+
+    def __len__(self) -> int:
+        return len(self.requests)
+
+    def __getitem__(self, number: int) -> Any:
+        try:
+            return self.load(self.requests[number])
+        except (UserError, OSError) as error:
+            return error  # Raised here, DataLoader would bury its message in a traceback.
+
+
+def _unchanged(result: Result) -> Result:
+    return result
+
+
+def prefetch(
+    load: Callable[[Request], Result], requests: Sequence[Request], workers: int
+) -> Iterator[Result]:
+    """`map(load, requests)`, in order."""
+    loader = DataLoader(
+        _Calls(load, requests),
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=min(workers, len(requests)) if len(requests) > 1 else 0,
+        pin_memory=torch.cuda.is_available(),
+        generator=torch.Generator(),  # Leaves the global generator, and so dropout, alone.
+    )
+    for result in loader:
+        if isinstance(result, Exception):
+            raise result
+        yield result
