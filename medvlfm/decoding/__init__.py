@@ -1,0 +1,1 @@
+"""Search over a language model's next-token scores."""

@@ -1,0 +1,1 @@
+"""The captioner's modules. They know no files, commands or DeepSpeed."""

@@ -1,0 +1,59 @@
+"""Turns a recipe's `runtime` keys into choices for this machine."""
+
+import os
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from medvlfm.config import RuntimeConfig
+from medvlfm.runtime.attention import choose_kernel
+from medvlfm.runtime.ranks import Ranks
+
+MOST_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Execution:
+    device: torch.device
+    dtype: torch.dtype
+    attention: str
+    compile: bool
+    workers: int
+
+    def __str__(self) -> str:
+        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        blocks = "compiled" if self.compile else "eager"
+        return f"{self.device.type}, {precision}, {self.attention} attention, {blocks} blocks"
+
+
+def plan_execution(config: RuntimeConfig, ranks: Ranks) -> Execution:
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda", ranks.local_rank) if on_gpu else torch.device("cpu")
+    if "OMP_NUM_THREADS" not in os.environ:
+        # By default each rank would start a thread for every core.
+        torch.set_num_threads(min(ranks.cores, torch.get_num_threads()))
+    bf16 = has_bf16_instructions(device) if config.precision == "auto" else config.precision == "bf16"
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    workers = min(ranks.cores, MOST_WORKERS) if on_gpu else 1
+    return Execution(
+        device=device,
+        dtype=dtype,
+        attention=choose_kernel(config.attention, device, dtype),
+        compile=on_gpu if config.compile is None else config.compile,
+        workers=workers if config.workers is None else config.workers,
+    )
+
+
+def has_bf16_instructions(device: torch.device) -> bool:
+    """Emulated bf16 is many times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def memory_gib(device: torch.device) -> float:
+    """The peak of allocated memory on a GPU; resident memory on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return psutil.Process().memory_info().rss / 2**30

@@ -1,0 +1,179 @@
+"""DeepSpeed ZeRO-3 over the trainable weights alone.
+
+The engine owns those weights and lends the model a copy for each forward pass. The model stays outside
+DeepSpeed's module tree, so its frozen weights are never partitioned, gathered or hooked.
+"""
+
+import logging
+import math
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from medvlfm.runtime.device import Execution
+from medvlfm.runtime.flat import FlatLayout, ParameterGroup
+from medvlfm.runtime.ranks import Ranks, start_process_group
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def _import_deepspeed(device: torch.device) -> ModuleType:
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    os.environ.setdefault("LOCAL_RANK", "0")
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # DeepSpeed calls these collectives by their older names, and would warn at every step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    # This CPU op takes a minute to build on first use, and leaves files in shared memory.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if not torch.distributed.is_initialized():
+        start_process_group(store=torch.distributed.HashStore(), rank=0, world_size=1)
+    return deepspeed
+
+
+class _Lender(nn.Module):
+    """The only module that DeepSpeed sees. It takes the trainable weights out of the model."""
+
+    def __init__(self, model: nn.Module, groups: Sequence[ParameterGroup]) -> None:
+        super().__init__()
+        self.layouts = [FlatLayout(group.weights) for group in groups]
+        for number, (group, layout) in enumerate(zip(groups, self.layouts, strict=True)):
+            self.register_parameter(f"group{number}", nn.Parameter(layout.join(group.weights)))
+        names = {weight: name for group in groups for name, weight in group.weights.items()}
+        # A tied weight has several places.
+        self._places: dict[str, list[tuple[nn.Module, str]]] = defaultdict(list)
+        for module in model.modules():
+            for attribute, weight in list(module.named_parameters(recurse=False)):
+                if weight in names:
+                    self._places[names[weight]].append((module, attribute))
+                    delattr(module, attribute)
+
+    def lend(self) -> None:
+        for flat, layout in zip(self.parameters(), self.layouts, strict=True):
+            # A copy, because ZeRO-3 may free the gathered tensor before backward has read it.
+            for name, weight in layout.split(flat.clone()).items():
+                self._put(name, weight)
+
+    def take_back(self) -> None:
+        for name in self._places:
+            self._put(name, None)
+
+    def _put(self, name: str, weight: Tensor | None) -> None:
+        for module, attribute in self._places[name]:
+            setattr(module, attribute, weight)
+
+    def forward(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        self.lend()
+        return compute_loss()
+
+
+class Engine:
+    def __init__(
+        self,
+        model: nn.Module,
+        groups: Sequence[ParameterGroup],
+        deepspeed_config: dict[str, Any],
+        *,
+        accumulation: int,
+        clip_norm: float,
+        execution: Execution,
+        ranks: Ranks,
+    ) -> None:
+        self._deepspeed = _import_deepspeed(execution.device)
+        self._ranks, self._accumulation = ranks, accumulation
+        self._lender = _Lender(model, groups)
+        self._flats: list[Any] = list(self._lender.parameters())
+        self._adam = torch.optim.AdamW(
+            [
+                {"params": [flat], "name": g.name, "lr_scale": g.lr_scale, "weight_decay": g.weight_decay}
+                for flat, g in zip(self._flats, groups, strict=True)
+            ],
+            fused=True,
+        )
+        initial = {name: weight.detach() for group in groups for name, weight in group.weights.items()}
+        self._engine, *_ = self._deepspeed.initialize(
+            model=self._lender,
+            optimizer=self._adam,
+            config=deepspeed_config
+            | {
+                # The loop sizes the batches and weights the loss; DeepSpeed only counts micro-batches.
+                "train_micro_batch_size_per_gpu": 1,
+                "gradient_accumulation_steps": accumulation,
+                "gradient_clipping": clip_norm,
+                "bf16": {"enabled": execution.dtype == torch.bfloat16},
+            },
+        )
+        self._create_moments()
+        # DeepSpeed made its master weights from the bf16 ones; give them their lost digits back.
+        for name, start, view in self.local_state("weight"):
+            view.copy_(initial[name].flatten()[start : start + len(view)])
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: list(shape) for layout in self._lender.layouts for name, shape in layout.shapes.items()}
+
+    @property
+    def rates(self) -> dict[str, float]:
+        return {group["name"]: group["lr"] for group in self._adam.param_groups}
+
+    def update(self, losses: Sequence[Callable[[], Tensor]], total_weight: float, lr: float) -> float:
+        """One optimizer step on the sum of all ranks' losses over `total_weight`.
+
+        Returns the gradient's norm before clipping: NaN if it was not finite and the step was skipped.
+        """
+        for group in self._adam.param_groups:
+            group["lr"] = lr * group["lr_scale"]
+        # DeepSpeed averages over ranks and micro-batches, which would favour short captions.
+        scale = self._ranks.size * self._accumulation / total_weight
+        for compute_loss in losses:
+            self._engine.backward(self._engine(compute_loss) * scale)
+            self._lender.take_back()
+            self._engine.step()
+        return math.nan if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        """Gathers once, after which each rank may run the model as often as it likes."""
+        with torch.no_grad(), self._deepspeed.zero.GatheredParameters(self._flats):
+            self._lender.lend()
+        try:
+            yield
+        finally:
+            self._lender.take_back()
+
+    def local_state(self, kind: str) -> Iterator[tuple[str, int, Tensor]]:
+        """Writable views of this rank's fp32 `weight`, or of one of Adam's MOMENTS: name, start, values."""
+        for flat, layout in zip(self._flats, self._lender.layouts, strict=True):
+            yield from layout.within(self._partition(flat, kind), self._ranks.rank)
+
+    def restore(self, step: int, read: Callable[[str, str, int, int], Tensor]) -> None:
+        """Continues after `step`. `read(kind, name, start, stop)` gives a run of saved values."""
+        for kind in ("weight", *MOMENTS):
+            for name, start, view in self.local_state(kind):
+                view.copy_(read(kind, name, start, start + len(view)))
+        for state in self._adam.state.values():
+            state["step"].fill_(step)
+        for flat in self._flats:
+            flat.ds_tensor.data.copy_(self._partition(flat, "weight"))
+
+    def close(self) -> None:
+        self._engine.destroy()
+
+    def _partition(self, flat: nn.Parameter, kind: str) -> Tensor:
+        if kind == "weight":
+            return self._deepspeed.utils.safe_get_local_fp32_param(flat).detach()
+        return self._deepspeed.utils.safe_get_local_optimizer_state(flat, kind)
+
+    def _create_moments(self) -> None:
+        """Adam would create them at its first step, too late to restore them."""
+        for master in self._engine.optimizer.fp32_partitioned_groups_flat:
+            moments = {name: torch.zeros_like(master) for name in MOMENTS}
+            self._adam.state[master] = {"step": torch.zeros((), device=master.device), **moments}
