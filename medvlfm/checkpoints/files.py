@@ -1,0 +1,21 @@
+"""Writes that a crash cannot leave half done."""
+
+import os
+from pathlib import Path
+
+PARTIAL = ".partial"
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, text: str) -> None:
+    draft = path.with_name(path.name + PARTIAL)
+    draft.write_text(text, encoding="utf-8")
+    flush_to_disk(draft)
+    draft.replace(path)

@@ -1,0 +1,1 @@
+"""Captioning across ranks, and scoring the result."""

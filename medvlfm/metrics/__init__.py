@@ -1,0 +1,1 @@
+"""Caption metrics and the protocols that say how text is cleaned for them."""

@@ -1,0 +1,1 @@
+"""One loop, and the tasks that it runs."""

@@ -1,0 +1,72 @@
+"""The captioning task: next-token loss on packed captions, validated by caption metrics."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from medvlfm.config import Recipe
+from medvlfm.data.inputs import Input
+from medvlfm.data.stream import MicroBatch
+from medvlfm.evaluation.captioning import caption_and_score
+from medvlfm.evaluation.scoring import Evaluator
+from medvlfm.inference import Captioner
+from medvlfm.metrics.registry import canonical_name
+from medvlfm.models.captioner import CaptionModel, PackedText
+from medvlfm.models.vocabulary import Vocabulary
+from medvlfm.runtime.device import Execution
+from medvlfm.runtime.flat import ParameterGroup
+from medvlfm.runtime.ranks import Ranks
+from medvlfm.training.task import Batch, Loss, Validation
+
+EXAMPLES_SHOWN = 8
+
+
+def _collate(recipe: Recipe, vocabulary: Vocabulary, samples: MicroBatch) -> Batch:
+    captions = [vocabulary.encode_caption(caption, recipe.data) for caption in samples.captions]
+    text = PackedText.of(captions, recipe.model.qformer.queries)
+    return Batch((torch.from_numpy(samples.pixels), text), 0 if samples.idle else len(text.targets))
+
+
+@dataclass(frozen=True)
+class CaptioningTask:
+    model: CaptionModel
+    vocabulary: Vocabulary
+    recipe: Recipe
+    execution: Execution
+    validation_inputs: Sequence[Input]
+    evaluator: Evaluator
+    ranks: Ranks
+
+    @property
+    def collate(self) -> Callable[[MicroBatch], Batch]:
+        return partial(_collate, self.recipe, self.vocabulary)
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        train = self.recipe.train
+        scales = {"qformer": train.qformer_lr_scale, "adapters": 1.0, "embeddings": train.embedding_lr_scale}
+        groups = []
+        for part, weights in self.model.trainable_parts().items():
+            matrices = {name: weight for name, weight in weights.items() if weight.dim() > 1}
+            biases_and_norms = {name: weight for name, weight in weights.items() if name not in matrices}
+            groups.append(ParameterGroup(part, matrices, scales[part], train.weight_decay))
+            groups.append(ParameterGroup(part, biases_and_norms, scales[part], 0.0))
+        return [group for group in groups if group.weights]
+
+    def loss(self, tensors: tuple[torch.Tensor, PackedText]) -> Loss:
+        pixels, text = tensors
+        visual_tokens = self.model.visual_tokens(pixels)
+        loss = self.model.caption_loss(visual_tokens, text)
+        if not self.recipe.train.word_loss:
+            return Loss(loss, {"loss": loss})
+        word_loss = self.model.word_loss(visual_tokens, text)
+        return Loss(loss + self.recipe.train.word_loss * word_loss, {"loss": loss, "word_loss": word_loss})
+
+    def validate(self, step: int) -> Validation | None:
+        if not self.validation_inputs:
+            return None
+        captioner = Captioner(self.model, self.vocabulary, self.recipe, self.execution, step)
+        captioned, scores = caption_and_score(captioner, self.validation_inputs, self.evaluator, self.ranks)
+        score = scores.metrics.get(canonical_name(self.recipe.train.select_by))
+        return Validation(score, scores, captioned[:EXAMPLES_SHOWN])

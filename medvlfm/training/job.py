@@ -1,0 +1,121 @@
+"""The `train` command: checks what it can, builds the parts, then starts or resumes the loop."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from medvlfm.checkpoints.run import Run
+from medvlfm.checkpoints.store import Checkpoint, Progress
+from medvlfm.config import Recipe
+from medvlfm.console import say
+from medvlfm.data.inputs import split_inputs
+from medvlfm.data.shards import open_split
+from medvlfm.data.stream import Stream
+from medvlfm.errors import UserError
+from medvlfm.evaluation.scoring import Evaluator
+from medvlfm.loading.language import new_vocabulary
+from medvlfm.loading.model import build_model, frozen_identity
+from medvlfm.runtime.deepspeed_config import read_deepspeed_config
+from medvlfm.runtime.device import plan_execution
+from medvlfm.runtime.engine import Engine
+from medvlfm.runtime.ranks import Ranks
+from medvlfm.training.captioning import CaptioningTask
+from medvlfm.training.logs import Logs
+from medvlfm.training.loop import Loop
+from medvlfm.training.schedule import total_steps
+
+
+def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
+    """`out` changes only once every check has passed."""
+    run = Run(out)
+    evaluator = Evaluator([*recipe.train.metrics, recipe.train.select_by], ranks)
+    with ranks.together():
+        execution = plan_execution(recipe.runtime, ranks)
+        deepspeed_config = read_deepspeed_config(recipe.runtime.deepspeed)
+        splits = [open_split(data, name) for name in recipe.data.train_splits]
+        stream = Stream(splits, recipe, ranks.rank, ranks.size)
+        valid = open_split(data, recipe.data.valid_split) if recipe.data.valid_split else None
+        data_identity = {"train": stream.identity, "valid": valid.entry.content_sha256 if valid else None}
+    total = total_steps(recipe.train, stream.steps_per_epoch)
+
+    with ExitStack() as resources:
+        ranks.on_first(lambda: resources.enter_context(run.claimed(recipe)))
+        with ranks.together():
+            last = _resume_point(run, data, data_identity, ranks)
+        if last and last.manifest.step == total:
+            ranks.on_first(lambda: run.write_status("finished", **_summary(last.manifest, total)))
+            say(f"{out} has already finished its {total:,} steps.")
+            return
+        vocabulary = ranks.on_first(
+            lambda: run.read_vocabulary() if last else new_vocabulary(recipe, stream.captions())
+        )
+        with ranks.together():
+            model = build_model(recipe, vocabulary, execution)
+            state = Progress(step=0, frozen=frozen_identity(model), data=data_identity)
+            if last:
+                last.check_fits(state.frozen, model.trainable_shapes())
+                state.step, state.best = last.manifest.step, last.manifest.best
+        trainable = sum(weight.numel() for weight in model.trainable_weights().values())
+        say(f"ZeRO-3 on {ranks.size} × {execution}; {trainable:,} trainable parameters.")
+
+        task = CaptioningTask(
+            model, vocabulary, recipe, execution, split_inputs(valid) if valid else [], evaluator, ranks
+        )
+        engine = Engine(
+            model,
+            task.parameter_groups(),
+            deepspeed_config,
+            accumulation=stream.accumulation,
+            clip_norm=recipe.train.clip_norm,
+            execution=execution,
+            ranks=ranks,
+        )
+        resources.enter_context(closing(engine))
+        if last:
+            engine.restore(state.step, last.read)
+            say(f"Resuming after step {state.step:,} of {total:,}.")
+        if execution.compile:
+            model.compile_blocks()
+
+        logs = None
+        with ranks.together():
+            if ranks.first:
+                resources.enter_context(_keeping_status(run, state, total))
+                run.record(recipe, vocabulary)
+                run.checkpoints.remove_drafts()
+                logs = resources.enter_context(closing(Logs(run, state.step)))
+        Loop(task, stream, engine, recipe, execution, ranks, run.checkpoints, logs, state).run()
+
+    best = state.best
+    verdict = f" The best is step {best.step:,}, with {best.metric} {best.score:.4f}." if best else ""
+    say(f"Finished {total:,} steps in {out}.{verdict}")
+
+
+def _resume_point(run: Run, data: Path, data_identity: object, ranks: Ranks) -> Checkpoint | None:
+    if last := run.checkpoints.last():
+        if last.manifest.data != data_identity:
+            raise UserError(
+                f"{run.folder} holds another run: it was trained on other data than {data}. "
+                "Choose another --out, or give that run's shards to resume it."
+            )
+        last.verify(ranks)
+    return last
+
+
+def _summary(state: Progress, total: int) -> dict[str, object]:
+    return {"step": state.step, "total_steps": total, "best": state.best.model_dump() if state.best else None}
+
+
+@contextmanager
+def _keeping_status(run: Run, state: Progress, total: int) -> Iterator[None]:
+    """Launchers lose exit codes, so the run records how it ended."""
+    run.write_status("running", **_summary(state, total))
+    try:
+        yield
+    except KeyboardInterrupt:
+        run.write_status("stopped", **_summary(state, total))
+        raise
+    except Exception as error:
+        run.write_status("failed", error=str(error), **_summary(state, total))
+        raise
+    run.write_status("finished", **_summary(state, total))

@@ -1,0 +1,61 @@
+"""A run's step log, validation log and TensorBoard events."""
+
+import json
+from dataclasses import asdict
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from medvlfm.checkpoints.files import write_whole
+from medvlfm.checkpoints.run import Run
+from medvlfm.console import say
+from medvlfm.training.task import Validation
+
+
+class Logs:
+    def __init__(self, run: Run, steps_done: int) -> None:
+        """Forgets later steps: they were lost with the job that logged them, and will run again."""
+        self._run = run
+        for path in (run.log_path, run.validation_path):
+            lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+            kept = takewhile(
+                lambda line: line.endswith("}\n") and json.loads(line)["step"] <= steps_done, lines
+            )
+            write_whole(path, "".join(kept))
+        self._board = SummaryWriter(str(run.tensorboard_path), purge_step=steps_done + 1, flush_secs=20)
+
+    def step(self, step: int, values: dict[str, float]) -> None:
+        _append(self._run.log_path, {"step": step, **values})
+        for name, value in values.items():
+            self._board.add_scalar(f"train/{name}", value, step)
+
+    def validation(self, step: int, validation: Validation) -> None:
+        scores = validation.scores
+        _append(self._run.validation_path, {"step": step, **asdict(scores)})
+        values = scores.metrics | {f"{name}_other_images": v for name, v in scores.other_images.items()}
+        for name, value in values.items():
+            self._board.add_scalar(f"valid/{name}", value, step)
+        lines = [
+            line
+            for row in validation.examples
+            for line in (row.id, f"model:     {row.caption}", f"reference: {row.reference}")
+        ]
+        # TensorBoard reads Markdown, which shows indented lines as they are.
+        text = "\n".join(f"    {part}" for line in lines for part in line.splitlines())
+        self._board.add_text("valid/captions", text, step)
+        say(f"Step {step}: " + "  ".join(f"{name} {value:.4f}" for name, value in values.items()))
+        for name, reason in scores.missing.items():
+            say(f"{name} is missing. {reason}")
+
+    def flush(self) -> None:
+        self._board.flush()
+
+    def close(self) -> None:
+        self._board.close()
+
+
+def _append(path: Path, record: dict[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(record) + "\n")

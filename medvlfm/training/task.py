@@ -1,0 +1,48 @@
+"""What the training loop needs from any kind of model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from medvlfm.data.stream import MicroBatch
+from medvlfm.evaluation.captioning import Captioned
+from medvlfm.evaluation.scoring import Scores
+from medvlfm.runtime.flat import ParameterGroup
+
+
+class Batch(NamedTuple):
+    tensors: Any
+    # What the summed loss is divided by, such as the number of target tokens.
+    weight: int
+
+
+class Loss(NamedTuple):
+    """Sums over a micro-batch: the one to minimise, and those to log, among them `loss`."""
+
+    objective: Tensor
+    logged: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Validation:
+    score: float | None
+    scores: Scores
+    examples: list[Captioned]
+
+
+class Task(Protocol):
+    @property
+    def model(self) -> nn.Module: ...
+
+    @property
+    def collate(self) -> Callable[[MicroBatch], Batch]:
+        """Runs in loader workers, so it must not hold the model."""
+
+    def parameter_groups(self) -> list[ParameterGroup]: ...
+
+    def loss(self, tensors: Any) -> Loss: ...
+
+    def validate(self, step: int) -> Validation | None:
+        """Runs on all ranks. A higher score is better."""
