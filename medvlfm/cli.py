@@ -216,9 +216,7 @@ def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads do not survive a worker's fork.
     try:
         app(prog_name="medvlfm")
-    except UserError as error:
+    except (UserError, OSError) as error:
         if not isinstance(error, SharedError) or os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)
-    except OSError as error:
-        sys.exit(f"Error: {error}")

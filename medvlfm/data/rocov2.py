@@ -58,9 +58,11 @@ def find_splits(source: Path, scratch: Path, resources: ExitStack) -> dict[str, 
     folder = _unpack(source, scratch, resources) if source.is_file() else source
     files = _download_files(folder, source)
     licences = _table(files, "license_information")
-    articles = read_column(licences, "PMCID") if licences else {}
-    splits = sorted({match[1] for name in files if (match := _CAPTION_TABLE.fullmatch(name))})
-    return {split: list(_entries(split, files, articles, resources)) for split in splits}
+    articles = _by_image(licences, "PMCID")
+    named = {match[1] for name in files if (match := _CAPTION_TABLE.fullmatch(name))}
+    # Looking for the usual splits too means that images without a table are listed, not passed over.
+    splits = ["train", "valid", "test", *sorted(named)]
+    return {split: list(_entries(split, files, articles, resources)) for split in dict.fromkeys(splits)}
 
 
 def _open_archive(path: Path, resources: ExitStack) -> zipfile.ZipFile:
@@ -131,18 +133,21 @@ def _find_images(split: str, files: dict[str, Path], resources: ExitStack) -> di
     return dict(images)
 
 
+def _by_image(table: Path | None, column: str) -> dict[str, str]:
+    cells = read_column(table, column) if table else {}
+    return {without_extension(name): cell for name, cell in cells.items()}
+
+
 def _concepts(files: dict[str, Path], stem: str) -> dict[str, list[str]]:
-    table = _table(files, stem)
-    cells = read_column(table, "CUIs") if table else {}
-    return {without_extension(name): re.findall(r"[^;,\s]+", cell) for name, cell in cells.items()}
+    cells = _by_image(_table(files, stem), "CUIs")
+    return {name: re.findall(r"[^;,\s]+", cell) for name, cell in cells.items()}
 
 
 def _entries(
     split: str, files: dict[str, Path], articles: dict[str, str], resources: ExitStack
 ) -> Iterator[Entry]:
     table = _table(files, f"{split}_captions")
-    assert table
-    rows = list(read_rows(table, "Caption"))
+    rows = list(read_rows(table, "Caption")) if table else []
     concepts = _concepts(files, f"{split}_concepts")
     manual_concepts = _concepts(files, f"{split}_concepts_manual")
     images = _find_images(split, files, resources)
@@ -150,9 +155,9 @@ def _entries(
     for row in rows:
         name, origin = without_extension(row.id), f"{table}, line {row.line}"
         found = images.get(name, [])
-        problem = row.problem
-        if problem:
-            pass
+        problem = None
+        if row.problem:
+            problem = row.problem
         elif name in kept_lines:
             problem = f"{name} already has a caption on line {kept_lines[name]}. Keep one row."
         elif not row.value:
@@ -175,4 +180,6 @@ def _entries(
             group=articles.get(name) or None,
         )
     for name in sorted(images.keys() - {without_extension(row.id) for row in rows}):
-        yield Entry(name, str(images[name][0]), problem=f"the image has no row in {table.name}. Add one.")
+        yield Entry(
+            name, str(images[name][0]), problem=f"the image has no row in {split}_captions.csv. Add one."
+        )

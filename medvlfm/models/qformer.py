@@ -20,9 +20,13 @@ class _Attention(nn.Module):
         self.norm = nn.LayerNorm(config.width, NORM_EPSILON)
 
     def forward(self, hidden: Tensor, source: Tensor) -> Tensor:
+        # Softmax cancels the keys' bias. Its gradient is rounding noise, which Adam would enlarge into
+        # updates that differ with the number of ranks.
+        key_bias, value_bias = self.key_value.bias.chunk(2)
+        key_value = F.linear(source, self.key_value.weight, torch.cat([key_bias.detach(), value_bias]))
         query, key, value = (
             part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for part in (self.query(hidden), *self.key_value(source).chunk(2, -1))
+            for part in (self.query(hidden), *key_value.chunk(2, -1))
         )
         dropout = self.dropout if self.training else 0.0
         attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout)

@@ -77,16 +77,27 @@ def _read_with_ancestors(path: Path, descendants: tuple[Path, ...]) -> dict[str,
     return _merge(_read_with_ancestors(parent, (*descendants, path.resolve())), tree)
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML would keep the last of two `train:` sections and drop the first without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for key in keys:
+            if keys.count(key) > 1:
+                raise yaml.YAMLError(f"{key} is given twice\n{node.start_mark}")
+        return super().construct_mapping(node, deep)
+
+
 def _parse(text: bytes | str, origin: str) -> Any:
     try:
-        return yaml.safe_load(text)
+        return yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         raise UserError(f"{origin} is not valid YAML. Correct this:\n{error}") from None
 
 
 def _merge(base: Any, update: Any) -> Any:
-    if isinstance(base, dict) and isinstance(update, dict):
-        return base | {key: _merge(base.get(key), value) for key, value in update.items()}
+    if isinstance(base, dict) and isinstance(update, dict | None):  # None: a section with nothing under it.
+        return base | {key: _merge(base.get(key), value) for key, value in (update or {}).items()}
     return update
 
 
@@ -100,7 +111,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         slot = _slot(node, part, key)
         node = node[slot]
     slot = _slot(node, last, key)
-    node[slot] = _merge(node[slot], _parse(text, override))
+    node[slot] = _parse(text, override)
 
 
 def _slot(node: Any, part: str, key: str) -> str | int:

@@ -1,0 +1,40 @@
+import shutil
+
+import pytest
+
+from medvlfm.checkpoints.run import find_checkpoint
+from medvlfm.errors import UserError
+from medvlfm.inference import Captioner
+
+
+def test_a_checkpoint_is_named_by_last_or_its_step(trained):
+    assert [find_checkpoint(f"{trained}@{which}")[1].manifest.step for which in ("last", 3)] == [8, 3]
+    with pytest.raises(UserError, match=r"has no step 5. Choose from: 3, 4, 6, 8"):
+        find_checkpoint(f"{trained}@5")
+
+
+def test_an_unfinished_checkpoint_does_not_count(trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    (run / "checkpoints/step-00000008").rename(run / "checkpoints/step-00000008.partial")
+    assert find_checkpoint(f"{run}@last")[1].manifest.step == 6
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        (
+            "checkpoints/step-00000008/rank-00000.safetensors",
+            lambda data: data[:-1] + b"?",
+            "rank-00000.*damaged",
+        ),
+        ("checkpoints/step-00000008/manifest.json", lambda data: data[:-9], "manifest.json.*damaged"),
+        ("vocabulary.json", lambda data: data[:-9], "vocabulary.json.*damaged"),
+        ("recipe.yaml", lambda data: data.replace(b"seed: 42", b"seed: 1"), "other frozen weights"),
+        ("recipe.yaml", lambda data: data.replace(b"queries: 4", b"queries: 5"), "holds qformer.queries as"),
+    ],
+)
+def test_a_changed_run_is_never_used_silently(trained, tmp_path, file, change, message):
+    run = shutil.copytree(trained, tmp_path / "run")
+    (run / file).write_bytes(change((run / file).read_bytes()))
+    with pytest.raises(UserError, match=message):
+        Captioner.load(f"{run}@last")

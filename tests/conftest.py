@@ -1,0 +1,69 @@
+import sys
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import settings
+
+from medvlfm import cli
+from medvlfm.data.prepare import prepare
+from medvlfm.demo.phantoms import write_phantoms
+from medvlfm.runtime.ranks import Ranks
+from medvlfm.training.job import train
+from tests.support import tiny_recipe
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def phantoms(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("phantoms")
+    write_phantoms(folder, {"train": 13, "valid": 2, "test": 5})
+    # Unequal lengths, so that a loss that is not weighted by tokens shows.
+    table = folder / "train_captions.csv"
+    header, *rows = table.read_text().splitlines()
+    table.write_text(
+        "\n".join([header, *(row + " no change" * (at % 5) ** 2 for at, row in enumerate(rows))])
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shards(phantoms, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shards")
+    prepare(phantoms, folder, shard_size=4)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(shards, tmp_path_factory):
+    """A finished run of 8 steps. Tests that change it work on a copy."""
+    folder = tmp_path_factory.mktemp("run")
+    train(tiny_recipe("train.save_every=3", "runtime.keep_checkpoints=9"), shards, folder, Ranks())
+    return folder
+
+
+class Outcome(NamedTuple):
+    failed: bool
+    out: str
+    err: str
+
+
+@pytest.fixture
+def medvlfm(monkeypatch, capsys):
+    """Runs a command in this process. Any exception that would print a traceback fails the test."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["medvlfm", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return Outcome(bool(ending.value.code), *capsys.readouterr())
+
+    return run

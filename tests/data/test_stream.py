@@ -1,0 +1,87 @@
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from medvlfm.config import DataConfig
+from medvlfm.data.order import EpochOrder
+from medvlfm.data.shards import open_split
+from medvlfm.data.stream import Stream, random_crop
+from medvlfm.data.workers import prefetch
+from medvlfm.errors import UserError
+from tests.support import tiny_recipe
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=12), st.integers(1, 5), st.integers(0, 2**62))
+def test_an_epoch_holds_each_sample_once_and_can_be_entered_anywhere(sizes, window, seed):
+    positions = range(sum(sizes))
+    forwards, backwards = EpochOrder(sizes, window, seed, 3), EpochOrder(sizes, window, seed, 3)
+    order = [forwards[at] for at in positions]
+    assert sorted(order) == list(positions)
+    assert [backwards[at] for at in reversed(positions)] == order[::-1]
+
+
+def test_the_order_follows_seed_and_epoch_and_reads_few_shards_at_a_time():
+    orders = [EpochOrder([50] * 12, 3, seed, epoch) for seed, epoch in [(0, 0), (0, 1), (1, 0)]]
+    openings = [tuple(order[at] for at in range(150)) for order in orders]
+    assert len(set(openings)) == 3
+    assert all(len({sample // 50 for sample in opening}) == 3 for opening in openings)
+    assert all(len({sample // 50 for sample in opening[:30]}) == 3 for opening in openings)
+
+
+def delivered(splits, recipe, step, ranks):
+    shares = [Stream(splits, recipe, rank, ranks).micro_batches(step) for rank in range(ranks)]
+    assert len(set(map(len, shares))) == 1
+    batches = [batch for share in shares for batch in share if not batch.idle]
+    assert all(len(batch.ids) <= recipe.runtime.micro_batch for batch in batches)
+    return sorted(
+        (name, caption, pixels.tobytes())
+        for batch in batches
+        for name, caption, pixels in zip(batch.ids, batch.captions, batch.pixels, strict=True)
+    )
+
+
+@given(st.integers(1, 20), st.integers(1, 7), st.integers(1, 5), st.integers(0, 40))
+def test_samples_and_crops_do_not_depend_on_ranks(shards, batch, ranks, micro_batch, step):
+    splits = [open_split(shards, "train")]
+    whole = tiny_recipe(f"train.batch_size={batch}")
+    divided = tiny_recipe(f"train.batch_size={batch}", f"runtime.micro_batch={micro_batch}")
+    assert delivered(splits, divided, step, ranks) == delivered(splits, whole, step, 1)
+
+
+def test_each_epoch_sees_every_split_once_with_new_crops(shards):
+    splits, recipe = [open_split(shards, "train"), open_split(shards, "test")], tiny_recipe()
+    first, second = (
+        sorted(row for step in steps for row in delivered(splits, recipe, step, 3))
+        for steps in (range(5), range(5, 10))
+    )
+    everything = sorted(split[number].id for split in splits for number in range(len(split)))
+    assert [row[0] for row in first] == [row[0] for row in second] == everything
+    assert sum(one != other for one, other in zip(first, second, strict=True)) > 12
+
+
+@pytest.mark.parametrize("config", [DataConfig(), DataConfig(crop_aspect=None)])
+def test_crops_keep_most_of_the_image_and_never_flip(config):
+    ramp = Image.fromarray(np.tile(np.arange(220, dtype=np.uint8), (200, 1)))
+    for seed in range(100):
+        crop = np.asarray(random_crop(ramp, seed, config))
+        assert crop.size >= 0.89 * 220 * 200
+        assert (np.diff(crop[0].astype(int)) == 1).all()
+
+
+def _where(request):
+    if request == 3:
+        raise UserError("a plain message")
+    return request, os.getpid()
+
+
+def test_workers_keep_the_order_and_pass_messages_on():
+    results = prefetch(_where, range(5), workers=2)
+    requests, processes = zip(*(next(results) for _ in range(3)), strict=True)
+    assert requests == (0, 1, 2)
+    assert len(set(processes) - {os.getpid()}) == 2
+    with pytest.raises(UserError, match=r"^a plain message$"):
+        next(results)

@@ -1,0 +1,55 @@
+import random
+
+import pytest
+import torch
+
+from medvlfm.config import DecodeConfig
+from medvlfm.decoding.beam import beam_search
+from tests.plain import LANGUAGE_MODELS, plain_copy
+from tests.support import tiny_model, tiny_recipe, with_llm
+
+pytestmark = pytest.mark.filterwarnings("ignore:Passing `.*` with `inputs_embeds`")
+
+STOP = 1
+
+
+def random_settings(rng):
+    return DecodeConfig(
+        beams=rng.choice([1, 2, 3, 5]),
+        min_new_tokens=rng.randint(0, 3),
+        max_new_tokens=rng.choice([3, 12, 20]),
+        repetition_penalty=rng.choice([1.0, 1.3, 2.5]),
+        length_penalty=rng.choice([0.0, 0.7, 1.0, 2.0]),
+        no_repeat_ngram=rng.randint(0, 3),
+    )
+
+
+def generate(plain, prefix, config):
+    rows = plain.llm.network.generate(
+        inputs_embeds=prefix,
+        attention_mask=torch.ones_like(prefix[..., 0], dtype=torch.long),
+        num_beams=config.beams,
+        min_new_tokens=config.min_new_tokens,
+        max_new_tokens=config.max_new_tokens,
+        repetition_penalty=config.repetition_penalty,
+        length_penalty=config.length_penalty,
+        no_repeat_ngram_size=config.no_repeat_ngram,
+        eos_token_id=STOP,
+        pad_token_id=STOP,
+    ).tolist()
+    return [row[: row.index(STOP) + 1] if STOP in row else row for row in rows]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_it_equals_generate_token_for_token(name, device):
+    options = LANGUAGE_MODELS[name] | {"vocab_size": 24, "tie_word_embeddings": False}
+    model = tiny_model(with_llm(tiny_recipe(), name=name, weights="random", options=options)).to(device)
+    plain, rng, lengths = plain_copy(model), random.Random(name), set()
+    is_visual = torch.arange(5, device=device) < 4
+    for config in [DecodeConfig(), *(random_settings(rng) for _ in range(12))]:
+        prefix = torch.randn(6, 5, model.llm.width, device=device)
+        ours = beam_search(model.llm, prefix, is_visual, STOP, config)
+        assert ours == generate(plain, prefix, config), config
+        lengths |= {len(tokens) for tokens in ours if tokens[-1] == STOP}
+    assert len(lengths) > 4, "captions must end at different steps, or leaving the batch goes untested"

@@ -1,0 +1,31 @@
+import random
+import re
+
+import numpy as np
+import pytest
+
+from medvlfm.demo.phantoms import draw_phantom, names_same_finding
+from tests.support import finish, start
+
+
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_demo_names_kind_and_side_without_a_download(tmp_path, gpu):
+    out, err = finish(
+        start("medvlfm", "demo", "--out", tmp_path / "demo", gpu=gpu, HF_HOME=str(tmp_path / "hub"))
+    )
+    assert ("bf16, varlen attention, compiled" if gpu else "ZeRO-3 on 2 × cpu") in err
+    right, total = map(int, re.search(r"Right kind and side: (\d+) of (\d+)", out).groups())
+    assert right >= 0.9 * total > 0
+
+
+def test_the_patients_left_is_on_the_images_right():
+    pixels = np.asarray(draw_phantom("nodule", "left", random.Random(0)))
+    assert np.nonzero(pixels > 230)[1].min() > pixels.shape[1] / 2
+
+
+@pytest.mark.parametrize(
+    ("caption", "right"),
+    [("left nodule", True), ("right nodule", False), ("left cavity", False), ("left or right nodule", False)],
+)
+def test_only_the_drawn_kind_and_side_count(caption, right):
+    assert names_same_finding(caption, "A nodule on the left side.") == right

@@ -1,0 +1,85 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from medvlfm.errors import UserError
+from medvlfm.loading.language import load_network, new_vocabulary
+from medvlfm.loading.model import frozen_identity
+from medvlfm.models.vocabulary import END_OF_TEXT, Vocabulary
+from tests.plain import LANGUAGE_MODELS
+from tests.support import CPU, tiny_model, tiny_recipe, with_llm
+
+ORIGINAL = Vocabulary.learn(["the pleura"] * 2, 300)
+
+
+@pytest.fixture(params=["gpt2", "llama"])
+def saved(request, tmp_path):
+    """A pretrained model's folder; GPT-2's head is tied and Llama's is not."""
+    options = LANGUAGE_MODELS[request.param] | {"vocab_size": len(ORIGINAL)}
+    network = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(request.param, **options)
+    )
+    network.save_pretrained(tmp_path)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=ORIGINAL._tokenizer, eos_token=END_OF_TEXT
+    )
+    tokenizer.save_pretrained(tmp_path)
+    return network, tmp_path
+
+
+def test_a_folder_loads_with_its_own_weights_and_tokenizer(saved):
+    network, folder = saved
+    recipe = with_llm(tiny_recipe(), name=str(folder))
+    vocabulary = new_vocabulary(recipe, [])
+    assert vocabulary.encode("the pleural space") == ORIGINAL.encode("the pleural space")
+    torch.testing.assert_close(
+        load_network(recipe, vocabulary, torch.float32).state_dict(), network.state_dict()
+    )
+
+
+def test_a_learned_token_starts_as_the_mean_of_its_pieces(saved):
+    network, folder = saved
+    recipe = with_llm(tiny_recipe(), name=str(folder), learn_vocabulary=300)
+    vocabulary = new_vocabulary(recipe, ["Pleural effusion"] * 2)
+    loaded = load_network(recipe, vocabulary, torch.float32)
+    (token,), pieces = vocabulary.encode("pleural"), ORIGINAL.encode(" pleural")
+    assert len(pieces) == 2
+    for table in ("get_input_embeddings", "get_output_embeddings"):
+        new, old = getattr(loaded, table)().weight, getattr(network, table)().weight
+        assert len(new) == len(vocabulary)
+        torch.testing.assert_close(new[token], old[pieces].mean(0))
+
+
+def test_a_folder_without_a_tokenizer_is_refused(saved):
+    _, folder = saved
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(UserError, match=r"model.llm: cannot load"):
+        new_vocabulary(with_llm(tiny_recipe(), name=str(folder)), [])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("bloom", {"hidden_size": 16, "n_layer": 1, "n_head": 2}),
+        ("mamba", {"hidden_size": 16, "num_hidden_layers": 1}),
+    ],
+)
+def test_models_that_would_mix_packed_captions_are_refused(name, options):
+    with pytest.raises(UserError, match="does not use plain causal attention"):
+        tiny_model(
+            with_llm(tiny_recipe(), name=name, weights="random", learn_vocabulary=257, options=options)
+        )
+
+
+def test_captions_longer_than_the_models_positions_are_refused():
+    with pytest.raises(UserError, match="has 128 positions"):
+        tiny_model(tiny_recipe("decode.max_new_tokens=125"))
+
+
+def test_frozen_weights_are_known_by_content_in_any_precision():
+    identity = frozen_identity(tiny_model(tiny_recipe()))
+    assert frozen_identity(tiny_model(tiny_recipe(), replace(CPU, dtype=torch.bfloat16))) == identity
+    assert not set(frozen_identity(tiny_model(tiny_recipe("seed=1"))).values()) & set(identity.values())

@@ -1,0 +1,122 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from medvlfm.loading.model import build_model
+from medvlfm.models.captioner import PackedText
+from medvlfm.models.vocabulary import Vocabulary
+from tests.plain import LANGUAGE_MODELS, padded_loss, plain_copy
+from tests.support import CPU, random_pixels, tiny_model, tiny_recipe, with_llm
+
+
+def random_captions(*lengths):
+    generator = torch.Generator().manual_seed(sum(lengths))
+    return [[0, *torch.randint(257, (length - 1,), generator=generator).tolist()] for length in lengths]
+
+
+def family(name, *overrides, **fields):
+    options = LANGUAGE_MODELS[name]
+    return with_llm(
+        tiny_recipe(*overrides), name=name, weights="random", learn_vocabulary=257, options=options, **fields
+    )
+
+
+def packed_loss(model, pixels, captions):
+    text = PackedText.of(captions, len(model.qformer.queries))
+    text = tree_map_only(torch.Tensor, lambda tensor: tensor.to(pixels.device), text)
+    return model.caption_loss(model.visual_tokens(pixels), text) / len(text.targets)
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: weight.grad for name, weight in model.trainable_weights().items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "adapters"),
+    [*((name, "separate") for name in LANGUAGE_MODELS), ("gpt2", "shared"), ("gpt2", "none")],
+)
+def test_packed_loss_and_gradients_equal_padded_ones(name, adapters):
+    model = tiny_model(family(name, f"model.adapters.kind={adapters}"))
+    plain = plain_copy(model)
+    pixels, captions = random_pixels(4), random_captions(9, 2, 21, 5)
+    packed, padded = packed_loss(model, pixels, captions), padded_loss(plain, pixels, captions)
+    torch.testing.assert_close(packed, padded)
+    torch.testing.assert_close(gradients(model, packed), gradients(plain, padded), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("device", "kernel", "compiled"),
+    [
+        ("cpu", "sdpa", False),
+        pytest.param("cuda", "sdpa", False, marks=pytest.mark.gpu),
+        pytest.param("cuda", "varlen", False, marks=pytest.mark.gpu),
+        pytest.param("cuda", "varlen", True, marks=pytest.mark.gpu),
+        pytest.param("cuda", "flash-attn", False, marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize("name", ["gpt2", "mistral"])
+def test_bf16_stays_close_to_padded_fp32(name, device, kernel, compiled):
+    if kernel == "flash-attn":
+        pytest.importorskip("flash_attn")
+    plain = plain_copy(tiny_model(family(name)))
+    execution = replace(CPU, device=torch.device(device), dtype=torch.bfloat16, attention=kernel)
+    model = tiny_model(family(name), execution)
+    for key, weight in model.trainable_weights().items():
+        weight.data = plain.trainable_weights()[key].detach().to(device, torch.bfloat16)
+    if compiled:
+        model.compile_blocks()
+    pixels, captions = random_pixels(3), random_captions(9, 2, 21)
+    packed, padded = packed_loss(model, pixels.to(device), captions), padded_loss(plain, pixels, captions)
+    assert packed.item() == pytest.approx(padded.item(), rel=0.01)
+    ours, theirs = (
+        torch.cat([gradient.flatten().float().cpu() for gradient in gradients(*pair).values()])
+        for pair in ((model, packed), (plain, padded))
+    )
+    assert (ours - theirs).norm() < 0.1 * theirs.norm()
+
+
+@pytest.mark.parametrize("kind", ["separate", "shared"])
+def test_new_adapters_are_an_exact_identity(kind):
+    vocabulary, pixels, captions = Vocabulary.learn([], 257), random_pixels(2), random_captions(6, 9)
+    adapted, bare = (
+        build_model(tiny_recipe(f"model.adapters.kind={choice}"), vocabulary, CPU)
+        for choice in (kind, "none")
+    )
+    assert list(adapted.llm.adapters) == ["0", "2"]
+    hidden = torch.randn(1, 6, 64)
+    assert torch.equal(adapted.llm.adapters["0"](hidden, torch.arange(6) < 3), hidden)
+    bare.qformer = adapted.qformer
+    assert torch.equal(packed_loss(adapted, pixels, captions), packed_loss(bare, pixels, captions))
+
+
+def test_only_norms_qformer_adapters_and_tied_embeddings_train():
+    model = tiny_model(tiny_recipe())
+    named = model.trainable_weights()
+    assert {name.partition(".")[0] for name in named} == {"fusion", "qformer", "adapters", "embeddings"}
+    assert set(named.values()) == {weight for weight in model.parameters() if weight.requires_grad}
+    assert model.llm.network.lm_head.weight is named["embeddings.tokens"]
+
+
+@pytest.mark.parametrize(("dropout", "repeats"), [(0.0, True), (0.2, False)])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_the_recipe_decides_the_language_models_dropout(name, dropout, repeats):
+    model, inputs = (
+        tiny_model(family(name, dropout=dropout)).train(),
+        (random_pixels(2), random_captions(6, 9)),
+    )
+    assert torch.equal(packed_loss(model, *inputs), packed_loss(model, *inputs)) == repeats
+
+
+def test_the_word_loss_scores_each_token_against_its_own_image():
+    model, captions = tiny_model(tiny_recipe()), random_captions(6, 9, 2)
+    visual = model.visual_tokens(random_pixels(3))
+    expected = sum(
+        -(model.llm.head_weight @ tokens.mean(0)).log_softmax(0)[token]
+        for tokens, caption in zip(visual, captions, strict=True)
+        for token in caption[1:]
+    )
+    torch.testing.assert_close(model.word_loss(visual, PackedText.of(captions, 4)), expected)

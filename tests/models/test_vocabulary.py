@@ -1,0 +1,25 @@
+import pickle
+
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from medvlfm.config import DataConfig
+from medvlfm.models.vocabulary import Vocabulary
+
+LEARNED = Vocabulary.learn(["left pleural effusion", "right pleural effusion"] * 2, 300)
+COPIES = [Vocabulary.from_json(LEARNED.to_json()), pickle.loads(pickle.dumps(LEARNED))]
+
+
+@given(st.text(max_size=20))
+@example("Left <|endoftext|> effusion")
+def test_any_caption_survives_encoding(caption):
+    tokens = LEARNED.encode_caption(caption, DataConfig())
+    assert LEARNED.stop not in tokens[1:-1]
+    assert LEARNED.decode_caption(tokens[1:]) == " ".join(caption.lower().split())
+    assert all(copy.encode_caption(caption, DataConfig()) == tokens for copy in COPIES)
+
+
+def test_a_cut_caption_does_not_teach_the_model_to_stop():
+    whole = LEARNED.encode_caption("left pleural effusion", DataConfig(max_tokens=5))
+    assert (len(whole), whole[-1]) == (5, LEARNED.stop)
+    assert LEARNED.encode_caption("left pleural effusion", DataConfig(max_tokens=4)) == whole[:4]

@@ -1,0 +1,118 @@
+"""Small recipes and process launchers for the tests."""
+
+import io
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from medvlfm.loading.model import build_model
+from medvlfm.metrics import meteor
+from medvlfm.models.vocabulary import Vocabulary
+from medvlfm.recipes import load_recipe
+from medvlfm.runtime.device import Execution
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+CPU = Execution(torch.device("cpu"), torch.float32, "sdpa", compile=False, workers=0)
+
+# 13 training samples in batches of 4: the last batch has one, so with more ranks some have none.
+TINY = [
+    "train.batch_size=4",
+    "train.epochs=2",
+    "train.warmup_steps=2",
+    "train.lr=0.002",
+    "train.validate_every=null",
+    "decode.min_new_tokens=2",
+    "decode.max_new_tokens=6",
+    "runtime.precision=fp32",
+    "runtime.compile=false",
+    "runtime.workers=0",
+]
+
+needs_java = pytest.mark.skipif(meteor.obstacle() is not None, reason="METEOR needs Java")
+
+
+def shared(relative):
+    if not (SHARED / relative).exists():
+        pytest.skip(f"../shared/{relative} is absent")
+    return SHARED / relative
+
+
+def tiny_recipe(*overrides):
+    return load_recipe("demo", [*TINY, *overrides])
+
+
+def with_llm(recipe, **fields):
+    llm = type(recipe.model.llm)(**fields)
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"llm": llm})})
+
+
+def tiny_model(recipe, execution=CPU):
+    """In evaluation mode, with adapters that do something."""
+    model = build_model(recipe, Vocabulary.learn([], 257), execution).eval()
+    torch.manual_seed(1)
+    for weight in model.llm.adapters.parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    return model
+
+
+def random_pixels(count, size=64, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(256, (count, size, size, 3), dtype=torch.uint8, generator=generator)
+
+
+def image_bytes(seed, format="JPEG", size=(40, 30)):
+    pixels = np.random.default_rng(seed).integers(256, size=(size[1], size[0], 3), dtype=np.uint8)
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, format)
+    return buffer.getvalue()
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def start(*command, gpu=False, **variables):
+    """In its own process group, so that a test can kill the launcher and its ranks at once."""
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT),
+        "HF_HUB_OFFLINE": "1",
+        **({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}),
+        **variables,
+    }
+    return subprocess.Popen(
+        list(map(str, command)),
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=900)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise
+    assert process.returncode == status, out + err
+    return out, err
+
+
+def deepspeed(ranks):
+    return "deepspeed", "--num_gpus", ranks, "--master_port", free_port(), "--module"

@@ -1,0 +1,129 @@
+import csv
+import json
+import shutil
+import sys
+
+import pytest
+
+from medvlfm.data.prepare import prepare
+from tests.support import ROOT, TINY, finish, free_port, snapshot, start
+
+QUICK = ["--metrics", "rouge1,bleu1,cider"]
+
+
+def test_captioning_files_then_scoring_equals_evaluating_shards(medvlfm, trained, phantoms, shards, tmp_path):
+    assert not medvlfm("caption", trained, phantoms / "test", "--out", tmp_path / "files.csv").failed
+    scored = json.loads(
+        medvlfm("score", tmp_path / "files.csv", phantoms / "test_captions.csv", *QUICK, "--json").out
+    )
+    arguments = ["--data", shards, "--split", "test", "--out", tmp_path / "shards.csv", *QUICK, "--json"]
+    evaluated = json.loads(medvlfm("evaluate", trained, *arguments, "runtime.caption_batch=2").out)
+    assert (tmp_path / "files.csv").read_text() == (tmp_path / "shards.csv").read_text()
+    assert scored["metrics"] == evaluated["metrics"]
+    assert (evaluated["samples"], evaluated["protocol"]) == (5, "imageclef2024")
+
+
+def test_caption_takes_overrides_and_prints_to_standard_output(medvlfm, trained, phantoms):
+    short = ["decode.min_new_tokens=1", "decode.max_new_tokens=1"]
+    header, (name, caption) = csv.reader(
+        medvlfm("caption", trained, phantoms / "test/phantom_test_0003.jpg", *short).out.splitlines()
+    )
+    assert (header, name, len(caption.split())) == (["ID", "Caption"], "phantom_test_0003", 1)
+
+
+def test_ranks_give_the_result_of_one_process(medvlfm, trained, phantoms, shards, tmp_path):
+    arguments = ["evaluate", trained, "--data", shards, "--split", "test", *QUICK, "--json"]
+    torchrun = ["torchrun", "--nproc-per-node=3", f"--master-port={free_port()}", "-m", "medvlfm"]
+    out, _ = finish(start(*torchrun, *arguments, "--out", tmp_path / "captions.csv"))
+    assert json.loads(out) == json.loads(medvlfm(*arguments).out)
+    assert (tmp_path / "captions.csv").read_text() == medvlfm("caption", trained, phantoms / "test").out
+
+    arguments = ["score", tmp_path / "captions.csv", phantoms / "test_captions.csv", *QUICK]
+    out, _ = finish(
+        start(ROOT / "launch/single_node.sh", *arguments, RANKS="2", MASTER_PORT=str(free_port()))
+    )
+    assert out.count(medvlfm(*arguments).out) == 1
+
+
+def test_a_damaged_image_is_named_and_costs_no_other_caption(medvlfm, trained, phantoms, tmp_path):
+    source = shutil.copytree(phantoms, tmp_path / "source")
+    damaged = source / "test/phantom_test_0001.jpg"
+    damaged.write_bytes(damaged.read_bytes()[:900])
+    captioned = medvlfm("caption", trained, source / "test")
+    assert captioned.failed
+    assert len(captioned.out.splitlines()) == 1 + 4
+    for outcome in (captioned, medvlfm("prepare", source, "--out", tmp_path / "out")):
+        assert f"{damaged} is damaged" in outcome.err
+        assert "Replace the file" in outcome.err
+
+
+@pytest.fixture(scope="module")
+def mistakes(tmp_path_factory, phantoms, shards, trained):
+    folder = tmp_path_factory.mktemp("mistakes")
+    for name, source in {"images": phantoms, "no_column": phantoms, "shards": shards, "cut": shards}.items():
+        shutil.copytree(source, folder / name)
+    shutil.copytree(trained, folder / "run")
+    (folder / "no_column/valid_captions.csv").write_text("ID,Finding\nphantom_valid_0000,nodule\n")
+    with (folder / "cut/train-000001.tar").open("r+b") as shard:
+        shard.truncate(10240)
+    prepare(phantoms, folder / "resharded", shard_size=5)
+    (folder / "old.csv").write_text("precious")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("command", "fragments"),
+    [
+        ("prepare nowhere --out new", ["nowhere does not exist", "Give the folder"]),
+        ("prepare shards --out new", ["shards has no caption table", "Give the folder"]),
+        ("prepare no_column --out new", ["valid_captions.csv has no Caption column", "Give it the header"]),
+        ("prepare images --out shards", ["shards already exists", "Choose another --out"]),
+        ("train demo --data nowhere --out new", ["nowhere is not a folder", "medvlfm prepare"]),
+        ("train demo --data images --out new", ["images has no index.json", "medvlfm prepare"]),
+        ("train demo --data cut --out new", ["train-000001.tar was cut short", "Copy it again"]),
+        (
+            "train demo --data shards --out new train.epoch=1",
+            ["train.epoch is not", "Did you mean train.epochs"],
+        ),
+        (
+            "train demo --data shards --out new data.valid_split=val",
+            ["no split named val", "Did you mean valid"],
+        ),
+        ("train demo --data shards --out new train.select_by=rogue1", ["Did you mean rouge1"]),
+        (
+            "train demo --data shards --out run seed=1",
+            ["run holds another run: seed was 42", "another --out"],
+        ),
+        ("train demo --data resharded --out run", ["run holds another run", "other data", "another --out"]),
+        ("train demo --data shards --out images", ["images exists and is not a run", "Choose a new"]),
+        ("train demo --data shards --out old.csv", ["old.csv exists and is not a run"]),
+        ("caption nowhere images/test", ["nowhere is not a folder", "medvlfm train"]),
+        ("caption run nowhere", ["nowhere does not exist", "Give an image"]),
+        ("caption run run", ["run holds no images"]),
+        ("caption run images/test --out old.csv", ["old.csv already exists", "Choose another --out"]),
+        ("caption run images/test --out old.csv/new.csv", ["old.csv"]),
+        ("caption run images/test model.qformer.heads=2", ["model.qformer.heads cannot change"]),
+        ("evaluate run --data shards --protocol imageclef", ["Did you mean imageclef2024"]),
+        ("score nowhere.csv images/test_captions.csv", ["nowhere.csv is not a file", "Check the path"]),
+        ("demo --out images", ["images exists and holds no demo", "Choose a new"]),
+    ],
+)
+def test_a_mistake_is_explained_and_overwrites_nothing(medvlfm, mistakes, monkeypatch, command, fragments):
+    monkeypatch.chdir(mistakes)
+    before = snapshot(mistakes)
+    outcome = medvlfm(*command.split(), *(TINY if command.startswith("train") else []))
+    assert outcome.failed
+    assert all(fragment in outcome.err for fragment in fragments), outcome.err
+    assert snapshot(mistakes) == before
+    assert not (mistakes / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [("cli", "torch"), ("evaluation.scoring", "torch"), ("evaluation.jobs", "deepspeed")],
+)
+def test_heavy_libraries_load_only_where_needed(module, unwanted):
+    out, _ = finish(
+        start(sys.executable, "-c", f"import sys, medvlfm.{module}; print({unwanted!r} in sys.modules)")
+    )
+    assert out == "False\n"

@@ -1,0 +1,73 @@
+import pytest
+
+from medvlfm.errors import UserError
+from medvlfm.recipes import BUILT_IN, changes_to_result, dump_recipe, load_recipe
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_resolved_recipe_reads_back_unchanged(name, tmp_path):
+    recipe = load_recipe(name)
+    (tmp_path / "resolved.yaml").write_text(dump_recipe(recipe))
+    assert load_recipe(tmp_path / "resolved.yaml") == recipe
+
+
+def test_files_extend_each_other_and_overrides_come_last(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: small\ntrain:\n  epochs: 3\n  lr: 2e-4\n")
+    (tmp_path / "mine.yaml").write_text("\ufeffextends: base.yaml\r\ntrain: {epochs: 4}\r\ndecode:\r\n")
+    overrides = [
+        "seed=7",
+        "model.towers.0.size=112",
+        "data.train_splits=train,valid",
+        "data.valid_split=test",
+    ]
+    recipe = load_recipe(tmp_path / "mine.yaml", overrides)
+    assert (recipe.train.epochs, recipe.train.lr, recipe.seed) == (4, 2e-4, 7)
+    assert (recipe.model.towers[0].size, recipe.model.towers[0].name) == (112, "facebook/dinov2-small")
+    assert recipe.data.train_splits == ["train", "valid"]
+    assert recipe.decode == load_recipe("small").decode
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.epoch=3", "train.epoch is not a recipe key. Did you mean train.epochs?"),
+        ("trian.epochs=3", "trian.epochs is not a recipe key. Did you mean train.epochs?"),
+        ("batch_size=3", "Did you mean train.batch_size?"),
+        ("model.towers.0.sise=3", "Did you mean model.towers.0.size?"),
+        ("model.towers.4.size=3", "from 0 to 0"),
+        ("train.epochs=many", "train.epochs cannot be 'many'"),
+        ("train.lr=.nan", "train.lr cannot be nan"),
+        ("train.epochs.x=1", "holds a single value"),
+        ("train.epochs", "Write KEY=VALUE"),
+        ("train.epochs=[1", "not valid YAML"),
+        ("data.train_splits=train,valid", "both trained and validated on"),
+        ("model.qformer.heads=7", "multiple of heads"),
+    ],
+)
+def test_a_wrong_override_is_explained(override, message):
+    with pytest.raises(UserError) as error:
+        load_recipe("small", [override])
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extends: mine.yaml", "extends itself"),
+        ("extends: smal", "Did you mean small"),
+        ("- a list", "is not a recipe"),
+        ("seed: 1", "model is missing"),
+        ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("extends: small\ntrain: {epochs: 1}\ntrain: {lr: 0.1}", "train is given twice"),
+    ],
+)
+def test_a_wrong_file_is_explained(text, message, tmp_path):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_recipe(tmp_path / "mine.yaml")
+
+
+def test_only_keys_that_change_the_result_count_as_changes():
+    free = ["runtime.micro_batch=1", "train.save_every=7", "model.llm.name=/moved"]
+    changed = load_recipe("small", [*free, "seed=1"])
+    assert changes_to_result(load_recipe("small"), changed) == ["seed was 42 and is now 1"]
