@@ -1,7 +1,11 @@
+import re
+
 import pytest
 
+from medvlfm.config import Recipe
 from medvlfm.errors import UserError
-from medvlfm.recipes import BUILT_IN, changes_to_result, dump_recipe, load_recipe
+from medvlfm.recipes import BUILT_IN, _keys, changes_to_result, dump_recipe, load_recipe
+from tests.support import ROOT
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -71,3 +75,12 @@ def test_only_keys_that_change_the_result_count_as_changes():
     free = ["runtime.micro_batch=1", "train.save_every=7", "model.llm.name=/moved"]
     changed = load_recipe("small", [*free, "seed=1"])
     assert changes_to_result(load_recipe("small"), changed) == ["seed was 42 and is now 1"]
+
+
+def test_the_manual_lists_every_key():
+    manual = (ROOT / "docs/recipes.md").read_text()
+    keys = [
+        re.sub(r"model\.towers\.0\.|model\.llm\.(?=name|weights|options)", "", key)
+        for key in _keys(Recipe, "0")
+    ]
+    assert [key for key in keys if f"`{key}`" not in manual] == []

@@ -53,11 +53,12 @@ def read_column(path: Path, column: str) -> dict[str, str]:
 
 
 def write_captions(file: TextIO, captions: Iterable[tuple[str, str]]) -> None:
+    plain = csv.writer(file, lineterminator="\n")
+    # With this line ending, `csv` would not quote a carriage return by itself.
+    quoting = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
     for row in (("ID", "Caption"), *captions):
-        # With this line ending, `csv` would not quote a carriage return by itself.
-        quoting = csv.QUOTE_ALL if "\r" in "".join(row) else csv.QUOTE_MINIMAL
         cells = [f"'{cell}" if _FORMULA.match(cell) else cell for cell in row]
-        csv.writer(file, lineterminator="\n", quoting=quoting).writerow(cells)
+        (quoting if "\r" in "".join(row) else plain).writerow(cells)
 
 
 def _unescape(cell: str) -> str:

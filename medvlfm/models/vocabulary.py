@@ -37,7 +37,7 @@ class Vocabulary:
             show_progress=False,
         )
         tokenizer.train_from_iterator(captions, trainer)
-        end = tokenizer.token_to_id(END_OF_TEXT)
+        end = tokenizer.get_vocab()[END_OF_TEXT]
         return cls(tokenizer, end, end)
 
     @classmethod
