@@ -15,7 +15,7 @@ import typer
 from medvlfm.console import say
 from medvlfm.errors import SharedError, UserError
 from medvlfm.metrics.protocols import DEFAULT_PROTOCOL
-from medvlfm.runtime.ranks import join
+from medvlfm.runtime.ranks import join, leave
 
 if TYPE_CHECKING:
     from medvlfm.evaluation.captioning import Captioned
@@ -216,7 +216,15 @@ def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads do not survive a worker's fork.
     try:
         app(prog_name="medvlfm")
-    except (UserError, OSError) as error:
-        if not isinstance(error, SharedError) or os.environ.get("LOCAL_RANK", "0") == "0":
+    except SystemExit as ending:
+        if not ending.code:
+            leave()
+        raise
+    except SharedError as error:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"Error: {error}", file=sys.stderr)
+        leave()
+        sys.exit(1)
+    except (UserError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)

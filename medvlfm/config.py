@@ -137,12 +137,13 @@ class TrainConfig(Section):
 
 class DecodeConfig(Section):
     strategy: Literal["beam"] = "beam"
-    beams: PositiveInt = 3
+    beams: Annotated[int, Field(ge=1, le=64)] = 3
     min_new_tokens: NonNegativeInt = 8
     max_new_tokens: PositiveInt = 64
     repetition_penalty: PositiveFloat = 2.5
     length_penalty: float = 2.0
     no_repeat_ngram: NonNegativeInt = 0
+    word_bonus: NonNegativeFloat = 0.0
 
     @model_validator(mode="after")
     def _minimum_fits(self) -> Self:
@@ -171,3 +172,9 @@ class Recipe(Section):
     train: TrainConfig = TrainConfig()
     decode: DecodeConfig = DecodeConfig()
     runtime: RuntimeConfig = RuntimeConfig()
+
+    @model_validator(mode="after")
+    def _bonus_has_its_loss(self) -> Self:
+        if self.decode.word_bonus and not self.train.word_loss:
+            raise ValueError("decode.word_bonus needs a model trained with train.word_loss. Set it to 0")
+        return self

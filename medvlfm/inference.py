@@ -13,7 +13,7 @@ from medvlfm.loading.model import build_model, frozen_identity
 from medvlfm.models.captioner import CaptionModel
 from medvlfm.models.vocabulary import Vocabulary
 from medvlfm.recipes import load_trained_recipe
-from medvlfm.runtime.device import Execution, plan_execution
+from medvlfm.runtime.device import Execution, explaining_memory, plan_execution
 from medvlfm.runtime.ranks import Ranks
 
 ALONE = Ranks()
@@ -39,15 +39,18 @@ class Captioner:
         checkpoint.check_fits(frozen_identity(network), network.trainable_shapes())
         for name, weight in network.trainable_weights().items():
             weight.data = checkpoint.weight(name).to(execution.device, execution.dtype)
-        # Compiling takes longer than captioning a few images, so only an explicit request does it.
-        if recipe.runtime.compile:
-            network.compile_blocks()
         return cls(network.eval(), vocabulary, recipe, execution, checkpoint.manifest.step)
 
     @torch.no_grad()
     def caption_pixels(self, pixels: torch.Tensor) -> list[str]:
         """`pixels` is uint8 [images, size, size, 3]."""
-        pixels = pixels.to(self.execution.device, non_blocking=True)
-        prefix, is_visual = self.model.prompt(pixels, self.vocabulary.start)
-        results = beam_search(self.model.llm, prefix, is_visual, self.vocabulary.stop, self.recipe.decode)
+        decode, stop = self.recipe.decode, self.vocabulary.stop
+        with explaining_memory("runtime.caption_batch"):
+            visual_tokens = self.model.visual_tokens(pixels.to(self.execution.device, non_blocking=True))
+            bonus = None
+            if decode.word_bonus:
+                bonus = decode.word_bonus * self.model.word_presence(visual_tokens, decode.max_new_tokens)
+                bonus[:, stop] = 0
+            prefix, is_visual = self.model.prompt(visual_tokens, self.vocabulary.start)
+            results = beam_search(self.model.llm, prefix, is_visual, stop, decode, bonus)
         return [self.vocabulary.decode_caption(tokens) for tokens in results]

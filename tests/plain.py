@@ -9,14 +9,14 @@ from torch.nn.utils.rnn import pad_sequence
 from medvlfm.runtime.blocks import repeated_blocks
 
 LLAMA_LIKE = {
-    "hidden_size": 48,
+    "hidden_size": 64,
     "intermediate_size": 64,
     "num_hidden_layers": 3,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
 LANGUAGE_MODELS = {
-    "gpt2": {"n_embd": 48, "n_layer": 3, "n_head": 4},
+    "gpt2": {"n_embd": 64, "n_layer": 3, "n_head": 4},
     "opt": {
         "hidden_size": 48,
         "word_embed_proj_dim": 32,

@@ -6,39 +6,51 @@ import sys
 import pytest
 
 from medvlfm.data.prepare import prepare
-from tests.support import ROOT, TINY, finish, free_port, snapshot, start
+from medvlfm.runtime.ranks import Ranks
+from medvlfm.training.job import train
+from tests.support import ROOT, TINY, finish, free_port, snapshot, start, tiny_recipe
 
 QUICK = ["--metrics", "rouge1,bleu1,cider"]
 
 
-def test_captioning_files_then_scoring_equals_evaluating_shards(medvlfm, trained, phantoms, shards, tmp_path):
-    assert not medvlfm("caption", trained, phantoms / "test", "--out", tmp_path / "files.csv").failed
+@pytest.fixture(scope="module")
+def fluent(shards, tmp_path_factory):
+    """It has learnt the training captions, so one that moves to another image changes the scores."""
+    folder = tmp_path_factory.mktemp("fluent")
+    settings = ["train.epochs=120", "train.batch_size=13", "train.lr=0.01", "data.valid_split=null"]
+    train(tiny_recipe(*settings, "decode.max_new_tokens=16", "decode.word_bonus=1"), shards, folder, Ranks())
+    return folder
+
+
+def test_captioning_files_then_scoring_equals_evaluating_shards(medvlfm, fluent, phantoms, shards, tmp_path):
+    assert not medvlfm("caption", fluent, phantoms / "train", "--out", tmp_path / "files.csv").failed
     scored = json.loads(
-        medvlfm("score", tmp_path / "files.csv", phantoms / "test_captions.csv", *QUICK, "--json").out
+        medvlfm("score", tmp_path / "files.csv", phantoms / "train_captions.csv", *QUICK, "--json").out
     )
-    arguments = ["--data", shards, "--split", "test", "--out", tmp_path / "shards.csv", *QUICK, "--json"]
-    evaluated = json.loads(medvlfm("evaluate", trained, *arguments, "runtime.caption_batch=2").out)
+    arguments = ["--data", shards, "--split", "train", "--out", tmp_path / "shards.csv", *QUICK, "--json"]
+    evaluated = json.loads(medvlfm("evaluate", fluent, *arguments, "runtime.caption_batch=2").out)
     assert (tmp_path / "files.csv").read_text() == (tmp_path / "shards.csv").read_text()
     assert scored["metrics"] == evaluated["metrics"]
-    assert (evaluated["samples"], evaluated["protocol"]) == (5, "imageclef2024")
+    assert (evaluated["samples"], evaluated["protocol"]) == (13, "imageclef2024")
+    assert scored["metrics"]["rouge1"] > scored["other_images"]["rouge1"] + 0.05
 
 
-def test_caption_takes_overrides_and_prints_to_standard_output(medvlfm, trained, phantoms):
+def test_caption_takes_overrides_and_prints_to_standard_output(medvlfm, fluent, phantoms):
     short = ["decode.min_new_tokens=1", "decode.max_new_tokens=1"]
     header, (name, caption) = csv.reader(
-        medvlfm("caption", trained, phantoms / "test/phantom_test_0003.jpg", *short).out.splitlines()
+        medvlfm("caption", fluent, phantoms / "test/phantom_test_0003.jpg", *short).out.splitlines()
     )
     assert (header, name, len(caption.split())) == (["ID", "Caption"], "phantom_test_0003", 1)
 
 
-def test_ranks_give_the_result_of_one_process(medvlfm, trained, phantoms, shards, tmp_path):
-    arguments = ["evaluate", trained, "--data", shards, "--split", "test", *QUICK, "--json"]
+def test_ranks_give_the_result_of_one_process(medvlfm, fluent, phantoms, shards, tmp_path):
+    arguments = ["evaluate", fluent, "--data", shards, "--split", "train", *QUICK, "--json"]
     torchrun = ["torchrun", "--nproc-per-node=3", f"--master-port={free_port()}", "-m", "medvlfm"]
     out, _ = finish(start(*torchrun, *arguments, "--out", tmp_path / "captions.csv"))
     assert json.loads(out) == json.loads(medvlfm(*arguments).out)
-    assert (tmp_path / "captions.csv").read_text() == medvlfm("caption", trained, phantoms / "test").out
+    assert (tmp_path / "captions.csv").read_text() == medvlfm("caption", fluent, phantoms / "train").out
 
-    arguments = ["score", tmp_path / "captions.csv", phantoms / "test_captions.csv", *QUICK]
+    arguments = ["score", tmp_path / "captions.csv", phantoms / "train_captions.csv", *QUICK]
     out, _ = finish(
         start(ROOT / "launch/single_node.sh", *arguments, RANKS="2", MASTER_PORT=str(free_port()))
     )

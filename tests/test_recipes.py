@@ -45,6 +45,7 @@ def test_files_extend_each_other_and_overrides_come_last(tmp_path):
         ("train.epochs", "Write KEY=VALUE"),
         ("train.epochs=[1", "not valid YAML"),
         ("data.train_splits=train,valid", "both trained and validated on"),
+        ("train.word_loss=0", "decode.word_bonus needs"),
         ("model.qformer.heads=7", "multiple of heads"),
     ],
 )
@@ -69,6 +70,10 @@ def test_a_wrong_file_is_explained(text, message, tmp_path):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_recipe(tmp_path / "mine.yaml")
+
+
+def test_an_exponent_makes_a_number_also_in_free_options():
+    assert load_recipe("demo", ["model.llm.options.epsilon=1e-5"]).model.llm.options["epsilon"] == 1e-5
 
 
 def test_only_keys_that_change_the_result_count_as_changes():

@@ -27,12 +27,13 @@ class Run:
         self.tensorboard_path = folder / "tensorboard"
         self.checkpoints = CheckpointStore(folder / "checkpoints")
         self._vocabulary_path = folder / "vocabulary.json"
+        self._data_path = folder / "data.sha256"
         self._status_path = folder / "status.json"
 
     @contextmanager
-    def claimed(self, recipe: Recipe) -> Iterator[None]:
+    def claimed(self, recipe: Recipe, data: str) -> Iterator[None]:
         """Holds the folder for one job. The lock dies with its process, so a killed job blocks nothing."""
-        self._check_is_own(recipe)
+        self._check_is_own(recipe, data)
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / LOCK_NAME).open("w") as lock:
             try:
@@ -44,22 +45,33 @@ class Run:
                     ) from None
             yield
 
-    def _check_is_own(self, recipe: Recipe) -> None:
-        if self._status_path.is_file() and self.recipe_path.is_file():
-            if changes := changes_to_result(load_recipe(self.recipe_path), recipe):
+    def _check_is_own(self, recipe: Recipe, data: str) -> None:
+        if not (self.recipe_path.is_file() and self._data_path.is_file()):
+            # A job killed while it started leaves these.
+            leftovers = {LOCK_NAME, self._data_path.name, "lost+found"}
+            if self.folder.is_file() or any(
+                path.name not in leftovers and path.suffix != PARTIAL for path in self.folder.glob("*")
+            ):
                 raise UserError(
-                    f"{self.folder} holds another run: {'; '.join(changes)}. "
-                    "Choose another --out, or repeat that run's settings to resume it."
+                    f"{self.folder} exists and is not a run. Choose a new or empty folder for --out."
                 )
             return
-        # A job killed while it started leaves these.
-        leftovers = {LOCK_NAME, self._status_path.name}
-        if self.folder.is_file() or any(
-            path.name not in leftovers and path.suffix != PARTIAL for path in self.folder.glob("*")
-        ):
-            raise UserError(f"{self.folder} exists and is not a run. Choose a new or empty folder for --out.")
+        changes = changes_to_result(load_recipe(self.recipe_path), recipe)
+        if self._data_path.read_text().strip() != data:
+            changes.append("it was trained on other data")
+        if changes:
+            raise UserError(
+                f"{self.folder} holds another run: {'; '.join(changes)}. "
+                "Choose another --out, or repeat that run's settings to resume it."
+            )
+        finished = self._status_path.is_file() and '"status": "finished"' in self._status_path.read_text()
+        if finished and not self.checkpoints.steps():
+            raise UserError(
+                f"{self.folder} holds a finished run whose checkpoints are gone. Choose another --out."
+            )
 
-    def record(self, recipe: Recipe, vocabulary: Vocabulary) -> None:
+    def record(self, recipe: Recipe, data: str, vocabulary: Vocabulary) -> None:
+        write_whole(self._data_path, data + "\n")
         write_whole(self.recipe_path, dump_recipe(recipe))
         write_whole(self._vocabulary_path, vocabulary.to_json())
 
@@ -91,5 +103,8 @@ def find_checkpoint(model: str | Path) -> tuple[Run, Checkpoint]:
         raise UserError(f"{model}: {which} names no checkpoint. Write RUN, RUN@last or RUN@STEP.")
     if (last := run.checkpoints.last()) is None:
         raise UserError(f"{folder} has no checkpoint yet. Let it train until its first save.")
-    best = last.manifest.best
-    return run, run.checkpoints.open(best.step) if best and which == "best" else last
+    if (best := last.manifest.best) is None or which == "last":
+        return run, last
+    if best.step not in run.checkpoints.steps():
+        raise UserError(f"{folder} no longer has its best checkpoint, step {best.step}. Use {folder}@last.")
+    return run, run.checkpoints.open(best.step)

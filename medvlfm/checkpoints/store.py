@@ -7,7 +7,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from pydantic import BaseModel, StringConstraints
@@ -33,9 +33,10 @@ class Progress(BaseModel):
     """All of a run's state besides tensors. The step fixes the data position, the rate and the dropout."""
 
     step: int
+    validated_step: int = 0
     best: Best | None = None
     frozen: dict[str, str]
-    data: Any
+    data: str
 
 
 class RankFile(BaseModel):
@@ -161,6 +162,11 @@ class CheckpointStore:
             flush_to_disk(self.folder)
 
         ranks.on_first(publish)
+
+    def amend(self, progress: Progress) -> None:
+        """Adds the outcome of validation to that step's checkpoint."""
+        manifest = self.open(progress.step).manifest.model_copy(update=dict(progress))
+        write_whole(self._path(progress.step) / MANIFEST_NAME, manifest.model_dump_json())
 
     def prune(self, keep_last: int, best: Best | None) -> None:
         for step in self.steps()[:-keep_last]:

@@ -5,7 +5,7 @@ from io import BytesIO
 from pathlib import PurePosixPath
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from medvlfm.errors import UserError
 
@@ -13,6 +13,16 @@ EXTENSIONS = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp"}
 FORMATS = {"JPEG": "jpg", "PNG": "png", "TIFF": "tiff", "BMP": "bmp", "WEBP": "webp"}
 MOST_BYTES = 512 * 2**20
 MOST_PIXELS = 80_000_000
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def is_image_name(path: str) -> bool:
@@ -38,12 +48,14 @@ def decode_image(data: bytes, origin: str) -> tuple[Image.Image, str]:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             image.load()  # A truncated file passes `open` and `verify`.
-            ImageOps.exif_transpose(image, in_place=True)
+            # Not `exif_transpose`: it rewrites all other tags too, and fails on a malformed one.
+            turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+            upright = image if turn is None else image.transpose(turn)
             # Cameras write JPEG files that Pillow calls MPO.
-            return _to_8_bit(image), FORMATS.get(image.format or "", "jpg")
+            return _to_8_bit(upright), FORMATS.get(image.format or "", "jpg")
     except Image.DecompressionBombError:
         raise UserError(f"{origin} has more than {MOST_PIXELS:,} pixels. Save a smaller copy.") from None
-    except (OSError, ValueError, SyntaxError) as error:
+    except Exception as error:  # Pillow's decoders report damage under many types.
         cause = f"not one of {', '.join(FORMATS)}" if isinstance(error, UnidentifiedImageError) else error
         raise UserError(f"{origin} is damaged or not an image ({cause}). Replace the file.") from None
 

@@ -2,11 +2,10 @@
 
 import json
 import shutil
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from medvlfm.data.shards import FORMAT_VERSION, INDEX_NAME, Index
 from medvlfm.errors import UserError
 from medvlfm.runtime.ranks import Ranks
 
+DRAFT_NAME = ".medvlfm-partial"
 REJECTED_NAME = "rejected.jsonl"
 MOST_REJECTIONS_SHOWN = 10
 
@@ -34,17 +34,9 @@ class Rejection:
 
 
 def prepare(source: Path, out: Path, shard_size: int = 1000) -> Index:
-    """`out` appears whole or not at all."""
     if not source.exists():
         raise UserError(f"{source} does not exist. Give the folder or zip file of the ROCOv2 download.")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(
-            f"{out} already exists and is not an empty folder. Choose another --out, or delete it."
-        )
-    target = out.resolve()
-    draft = target.with_name(f".{target.name}.partial-{uuid.uuid4().hex[:8]}")
-    draft.mkdir(parents=True)
-    try:
+    with _filling(out) as draft:
         with ExitStack() as resources:
             index, rejected = _write_splits(find_splits(source, draft, resources), draft, shard_size)
         if not index.splits:
@@ -52,9 +44,6 @@ def prepare(source: Path, out: Path, shard_size: int = 1000) -> Index:
             raise UserError(f"{source} has no usable sample. {cause}")
         (draft / REJECTED_NAME).write_text("".join(json.dumps(asdict(row)) + "\n" for row in rejected))
         (draft / INDEX_NAME).write_text(index.model_dump_json(indent=2), encoding="utf-8")
-        draft.replace(target)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     for row in rejected[:MOST_REJECTIONS_SHOWN]:
         say(f"Left out {row}")
     counts = ", ".join(f"{split.samples:,} {name}" for name, split in index.splits.items())
@@ -62,6 +51,26 @@ def prepare(source: Path, out: Path, shard_size: int = 1000) -> Index:
     if rejected:
         say(f"{len(rejected):,} left out; {out / REJECTED_NAME} gives the reason for each.")
     return index
+
+
+@contextmanager
+def _filling(out: Path) -> Iterator[Path]:
+    """Yields a draft folder, whose files move into `out` on success. `out` itself may be a mount point."""
+    draft, existed = out / DRAFT_NAME, out.exists()
+    if out.is_file() or any(path.name not in (DRAFT_NAME, "lost+found") for path in out.glob("*")):
+        raise UserError(
+            f"{out} already exists and is not an empty folder. Choose another --out, or delete it."
+        )
+    shutil.rmtree(draft, ignore_errors=True)  # A killed attempt leaves one.
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == INDEX_NAME):
+            path.rename(out / path.name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        if not existed and not any(out.iterdir()):
+            out.rmdir()
 
 
 def _write_splits(

@@ -50,14 +50,6 @@ class Stream:
         largest_share = math.ceil(min(recipe.train.batch_size, self.samples) / ranks)
         self.accumulation = math.ceil(largest_share / recipe.runtime.micro_batch)
 
-    @property
-    def identity(self) -> list[list[object]]:
-        """All about the data that decides what the stream yields."""
-        return [
-            [split.entry.content_sha256, [shard.samples for shard in split.entry.shards]]
-            for split in self._splits
-        ]
-
     def captions(self) -> Iterator[str]:
         return (split.caption(number) for split in self._splits for number in range(len(split)))
 

@@ -21,9 +21,17 @@ class Decoder(Protocol):
 
 @torch.no_grad()
 def beam_search(
-    decoder: Decoder, prefix: Tensor, is_visual: Tensor, stop: int, config: DecodeConfig
+    decoder: Decoder,
+    prefix: Tensor,
+    is_visual: Tensor,
+    stop: int,
+    config: DecodeConfig,
+    bonus: Tensor | None = None,
 ) -> list[list[int]]:
-    """The best continuation of each prefix, with its stop token if it reached one."""
+    """The best continuation of each prefix, with its stop token if it reached one.
+
+    A caption earns `bonus` [images, vocabulary] the first time that it uses each token.
+    """
     beams, limit, device = config.beams, config.max_new_tokens, prefix.device
     logits, cache = decoder.prefill(prefix, is_visual, beams, limit - 1)
     results: list[list[int]] = [[] for _ in prefix]
@@ -36,6 +44,8 @@ def beam_search(
 
     for length in range(1, limit + 1):
         scores = _next_token_scores(logits, history, stop, config).add_(sums[..., None])
+        if bonus is not None:
+            scores += bonus[images, None].expand_as(scores).scatter(-1, history, 0.0)
         # Each beam can stop only once, so twice the beams leave enough that go on.
         sums, places = scores.flatten(1).topk(2 * beams)
         parents, tokens = places // scores.shape[-1], places % scores.shape[-1]

@@ -11,6 +11,7 @@ import torch
 
 from medvlfm.console import say
 from medvlfm.data.prepare import prepare
+from medvlfm.data.shards import INDEX_NAME
 from medvlfm.demo.phantoms import write_phantoms
 from medvlfm.errors import UserError
 from medvlfm.evaluation.captioning import Captioned
@@ -34,7 +35,7 @@ def demo(out: Path) -> tuple[list[Captioned], Scores]:
         with TemporaryDirectory(prefix=".", dir=out) as scratch:
             write_phantoms(Path(scratch, images.name), PHANTOMS)
             Path(scratch, images.name).rename(images)
-    if not shards.is_dir():
+    if not (shards / INDEX_NAME).is_file():
         prepare(images, shards)
     _launch("train", "demo", "--data", str(shards), "--out", str(run))
     captioned, scores, _ = evaluate(str(run), shards, "test", evaluator, [], Ranks())

@@ -35,9 +35,11 @@ def _own_vocabulary(llm: LanguageModelConfig) -> Vocabulary:
 def load_network(recipe: Recipe, vocabulary: Vocabulary, dtype: torch.dtype) -> Any:
     llm = recipe.model.llm
     config = transformers_config(llm)
+    if config.get_text_config() is not config:
+        raise UserError(f"model.llm: {llm.name} is a multimodal model. Choose a text-only one.")
     _check_positions(recipe, config)
     for name, value in config.to_dict().items():
-        if name.endswith(("dropout", "pdrop")) and isinstance(value, float | int):
+        if name.endswith(("dropout", "dropout_prob", "pdrop")) and isinstance(value, float | int):
             setattr(config, name, llm.dropout)
     if llm.weights == "random" and llm.learn_vocabulary:
         config.update({"vocab_size": len(vocabulary), "pad_token_id": None})
@@ -67,7 +69,8 @@ def _check_attention(llm: LanguageModelConfig, network: Any) -> None:
     layers = set(getattr(network.config, "layer_types", None) or ())
     has_state = any(isinstance(module, torch.nn.Conv1d) for module in network.modules())
     has_sinks = any(name.endswith(".sinks") for name, _ in network.named_parameters())
-    if not network.is_backend_compatible() or has_state or layers - PLAIN_LAYERS or has_sinks:
+    causal = all(getattr(module, "is_causal", True) for module in network.modules())
+    if not (causal and network.is_backend_compatible()) or has_state or layers - PLAIN_LAYERS or has_sinks:
         raise UserError(
             f"model.llm: {llm.name} does not use plain causal attention through transformers' attention "
             "interface. Choose another model, such as a GPT-2, OPT, Llama, Qwen, Mistral or Gemma."

@@ -1,6 +1,7 @@
 """Builds a recipe's model on its device."""
 
 import hashlib
+from itertools import chain
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from medvlfm.models.language import LanguageModel
 from medvlfm.models.qformer import QFormer
 from medvlfm.models.vision import Fusion
 from medvlfm.models.vocabulary import Vocabulary
+from medvlfm.runtime.blocks import stacks
 from medvlfm.runtime.device import Execution
 
 
@@ -41,13 +43,22 @@ def build_model(recipe: Recipe, vocabulary: Vocabulary, execution: Execution) ->
 
 
 def frozen_identity(model: CaptionModel) -> dict[str, str]:
-    return {key: _fingerprint(blocks) for key, blocks in model.frozen_blocks().items()}
+    return {key: _fingerprint(part) for key, part in model.frozen_parts().items()}
 
 
-def _fingerprint(blocks: nn.Module) -> str:
-    """Hashes how often each bf16 value occurs, which no precision, device, name or layout changes."""
+def _fingerprint(part: nn.Module) -> str:
+    """Hashes how often each bf16 value occurs, which no precision, device, name or layout changes.
+
+    Only blocks count: what lies around them is resized, pruned or left random by the libraries.
+    """
+    weights = {
+        weight
+        for stack in stacks(part)
+        for name, weight in chain(stack.named_parameters(), stack.named_buffers())
+        if isinstance(weight, nn.Parameter) or name.endswith(("running_mean", "running_var"))
+    }
     counts = torch.zeros(2**16, dtype=torch.long)
-    for weight in blocks.parameters():
+    for weight in weights:
         codes = weight.detach().to(torch.bfloat16).view(torch.int16).flatten().int() + 2**15
         counts += codes.bincount(minlength=2**16).cpu()
     return hashlib.sha256(counts.numpy().tobytes()).hexdigest()

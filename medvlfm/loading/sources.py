@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from textwrap import shorten
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from torch import nn
 
 from medvlfm.config import PartConfig
@@ -18,10 +18,14 @@ def explaining_failure(key: str, part: PartConfig) -> Iterator[None]:
     """The libraries report a wrong name, file, option or size in many ways, and none names the key."""
     try:
         yield
-    except torch.OutOfMemoryError:
+    except UserError:
         raise
-    except (OSError, ValueError, RuntimeError, TypeError, AssertionError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
+    except torch.OutOfMemoryError:
+        raise UserError(
+            f"{key}: {part.name} does not fit in the GPU's memory. Choose a smaller one."
+        ) from None
+    except Exception as error:
+        cause = f"{type(error).__name__}: {shorten(str(error), 300)}"
         raise UserError(
             f"{key}: cannot load {part.name} ({cause}). Check the name and options, and that the model is "
             "in that folder, downloaded, or reachable on the hub."

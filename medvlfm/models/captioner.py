@@ -1,6 +1,7 @@
 """The whole model: towers, fusion, Q-Former and language model."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -61,16 +62,14 @@ class CaptionModel(nn.Module):
     def trainable_shapes(self) -> dict[str, list[int]]:
         return {name: list(weight.shape) for name, weight in self.trainable_weights().items()}
 
-    def frozen_blocks(self) -> dict[str, nn.ModuleList | nn.Sequential]:
-        """The repeated blocks of each frozen part, by its recipe key."""
-        towers = {
-            f"model.towers.{number}": repeated_blocks(tower) for number, tower in enumerate(self.towers)
-        }
-        return towers | {"model.llm": repeated_blocks(self.llm.network)}
+    def frozen_parts(self) -> dict[str, nn.Module]:
+        """By recipe key."""
+        towers = {f"model.towers.{number}": tower for number, tower in enumerate(self.towers)}
+        return towers | {"model.llm": self.llm.network}
 
     def compile_blocks(self) -> None:
-        for stack in (*self.frozen_blocks().values(), self.qformer.blocks, self.llm.adapters.values()):
-            compile_blocks(stack)
+        frozen = map(repeated_blocks, self.frozen_parts().values())
+        compile_blocks(chain(*frozen, self.qformer.blocks, self.llm.adapters.values()))
 
     def visual_tokens(self, pixels: Tensor) -> Tensor:
         """uint8 [images, size, size, 3] to [images, queries, width]."""
@@ -90,13 +89,19 @@ class CaptionModel(nn.Module):
 
         With little data, the caption loss by itself lets the language model ignore the image.
         """
-        log_probabilities = F.linear(visual_tokens.mean(1), self.llm.head_weight).float().log_softmax(-1)
+        log_probabilities = self._word_logits(visual_tokens).log_softmax(-1)
         places = text.packing.owners[text.text_places] * log_probabilities.shape[1] + text.targets
         return -log_probabilities.flatten().gather(0, places).sum()
 
-    def prompt(self, pixels: Tensor, start_token: int) -> tuple[Tensor, Tensor]:
+    def word_presence(self, visual_tokens: Tensor, length: int) -> Tensor:
+        """[images, vocabulary]: the chance that a token occurs in a caption of that length."""
+        return 1 - (1 - self._word_logits(visual_tokens).softmax(-1)) ** length
+
+    def _word_logits(self, visual_tokens: Tensor) -> Tensor:
+        return F.linear(visual_tokens.mean(1), self.llm.head_weight).float()
+
+    def prompt(self, visual_tokens: Tensor, start_token: int) -> tuple[Tensor, Tensor]:
         """The embeddings that decoding continues from, and which of their positions are visual."""
-        visual_tokens = self.visual_tokens(pixels)
-        images, queries, _ = visual_tokens.shape
-        start = self.llm.embed(torch.full((images, 1), start_token, device=pixels.device))
-        return torch.cat([visual_tokens, start], 1), torch.arange(queries + 1, device=pixels.device) < queries
+        (images, queries, _), device = visual_tokens.shape, visual_tokens.device
+        start = self.llm.embed(torch.full((images, 1), start_token, device=device))
+        return torch.cat([visual_tokens, start], 1), torch.arange(queries + 1, device=device) < queries

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -84,34 +83,24 @@ class LanguageModel(nn.Module):
 
     def forward(self, embeddings: Tensor, packing: Packing, is_visual: Tensor, scored: Tensor) -> Tensor:
         """Logits at the `scored` places of packed [tokens, width] embeddings."""
-        return self._logits(embeddings[None], packing.positions, packing, is_visual, scored)[0]
+        return self._logits(embeddings[None], packing, is_visual, scored)[0]
 
     def prefill(self, prefix: Tensor, is_visual: Tensor, beams: int, steps: int) -> tuple[Tensor, BeamCache]:
         """The first token's [images, 1, vocabulary] logits, and a cache with room for `steps` more."""
         cache = BeamCache(len(prefix), prefix.shape[1], beams, steps, prefix.device)
-        return self._decode(prefix, cache, is_visual, 1), cache
+        return self._logits(prefix, cache, is_visual, 1), cache
 
     def step(self, tokens: Tensor, parents: Tensor, cache: BeamCache) -> Tensor:
         """[images, beams, vocabulary] logits after each beam's new token."""
         cache.advance(parents)
-        return self._decode(self.embed(tokens), cache, None, tokens.shape[1])
-
-    def _decode(self, embeddings: Tensor, cache: BeamCache, is_visual: Tensor | None, last: int) -> Tensor:
-        # The cache differs at every layer and step, and each would compile anew.
-        with torch.compiler.set_stance("force_eager"):
-            return self._logits(embeddings, cache.positions, cache, is_visual, last)
+        return self._logits(self.embed(tokens), cache, None, tokens.shape[1])
 
     def _logits(
-        self,
-        embeddings: Tensor,
-        positions: Tensor,
-        layout: Packing | BeamCache,
-        is_visual: Tensor | None,
-        scored: Tensor | int,
+        self, embeddings: Tensor, layout: Packing | BeamCache, is_visual: Tensor | None, scored: Tensor | int
     ) -> Tensor:
         return self.network(
             inputs_embeds=embeddings,
-            position_ids=positions[None],
+            position_ids=layout.positions[None],
             use_cache=False,
             logits_to_keep=scored,
             medvlfm_pass=_Pass(layout, is_visual, self.kernel),

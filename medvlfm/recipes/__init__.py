@@ -88,6 +88,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# PyYAML reads 1e-5 as text unless it has a decimal point.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?[\d.]*\d[eE][-+]\d+$"), "-0123456789")
+
+
 def _parse(text: bytes | str, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
@@ -138,7 +142,7 @@ def _explain(fault: ErrorDetails) -> str:
     if fault["type"] == "missing":
         return f"{key} is missing. Add it, or start from a built-in recipe with `extends: small`."
     if fault["type"] == "value_error":
-        return f"{key}: {fault['msg'].removeprefix('Value error, ')}."
+        return f"{key}: {fault['msg'].removeprefix('Value error, ')}.".removeprefix(": ")
     return f"{key} cannot be {fault['input']!r}. {fault['msg']}."
 
 

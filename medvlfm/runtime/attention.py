@@ -84,7 +84,8 @@ def _flash_window(scoring: Scoring) -> tuple[int, int]:
 
 
 def _varlen(query: Tensor, key: Tensor, value: Tensor, packing: Packing, scoring: Scoring) -> Tensor:
-    if scoring.dropout or scoring.cap is not None:  # PyTorch's packed kernel has neither.
+    width = query.shape[-1]
+    if scoring.dropout or scoring.cap is not None or width % 8 or width > 256:  # Beyond this kernel.
         return _sdpa(query, key, value, packing, scoring)
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)

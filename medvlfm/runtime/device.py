@@ -1,12 +1,15 @@
 """Turns a recipe's `runtime` keys into choices for this machine."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
 import torch
 
 from medvlfm.config import RuntimeConfig
+from medvlfm.errors import UserError
 from medvlfm.runtime.attention import choose_kernel
 from medvlfm.runtime.ranks import Ranks
 
@@ -50,6 +53,14 @@ def has_bf16_instructions(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+@contextmanager
+def explaining_memory(batch_key: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(f"The GPU ran out of memory. Lower {batch_key}, and run the command again.") from None
 
 
 def memory_gib(device: torch.device) -> float:

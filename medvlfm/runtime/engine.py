@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from medvlfm.runtime.device import Execution
+from medvlfm.runtime.device import Execution, explaining_memory
 from medvlfm.runtime.flat import FlatLayout, ParameterGroup
 from medvlfm.runtime.ranks import Ranks, start_process_group
 
@@ -32,8 +32,9 @@ def _import_deepspeed(device: torch.device) -> ModuleType:
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # DeepSpeed calls these collectives by their older names, and would warn at every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    # This CPU op takes a minute to build on first use, and leaves files in shared memory.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if device.type == "cpu":
+        # This op takes a minute to build on first use, and leaves files in shared memory.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if not torch.distributed.is_initialized():
         start_process_group(store=torch.distributed.HashStore(), rank=0, world_size=1)
     return deepspeed
@@ -134,7 +135,8 @@ class Engine:
         # DeepSpeed averages over ranks and micro-batches, which would favour short captions.
         scale = self._ranks.size * self._accumulation / total_weight
         for compute_loss in losses:
-            self._engine.backward(self._engine(compute_loss) * scale)
+            with explaining_memory("runtime.micro_batch"):
+                self._engine.backward(self._engine(compute_loss) * scale)
             self._lender.take_back()
             self._engine.step()
         return math.nan if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())

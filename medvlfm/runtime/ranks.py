@@ -1,7 +1,7 @@
 """The processes of one job, and the small messages between them."""
 
-import atexit
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -102,4 +102,10 @@ def start_process_group(**options: Any) -> None:
     import torch
 
     torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo", **options)
-    atexit.register(torch.distributed.destroy_process_group)
+
+
+def leave() -> None:
+    """For an ending that all ranks share. A rank that fails alone must not wait for the others."""
+    torch = sys.modules.get("torch")
+    if torch and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -1,17 +1,18 @@
 """The `train` command: checks what it can, builds the parts, then starts or resumes the loop."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from medvlfm.checkpoints.run import Run
-from medvlfm.checkpoints.store import Checkpoint, Progress
+from medvlfm.checkpoints.store import Progress
 from medvlfm.config import Recipe
 from medvlfm.console import say
 from medvlfm.data.inputs import split_inputs
-from medvlfm.data.shards import open_split
+from medvlfm.data.shards import Split, open_split
 from medvlfm.data.stream import Stream
-from medvlfm.errors import UserError
 from medvlfm.evaluation.scoring import Evaluator
 from medvlfm.loading.language import new_vocabulary
 from medvlfm.loading.model import build_model, frozen_identity
@@ -35,14 +36,15 @@ def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
         splits = [open_split(data, name) for name in recipe.data.train_splits]
         stream = Stream(splits, recipe, ranks.rank, ranks.size)
         valid = open_split(data, recipe.data.valid_split) if recipe.data.valid_split else None
-        data_identity = {"train": stream.identity, "valid": valid.entry.content_sha256 if valid else None}
+        data_identity = _data_identity(splits, valid)
     total = total_steps(recipe.train, stream.steps_per_epoch)
 
     with ExitStack() as resources:
-        ranks.on_first(lambda: resources.enter_context(run.claimed(recipe)))
+        ranks.on_first(lambda: resources.enter_context(run.claimed(recipe, data_identity)))
         with ranks.together():
-            last = _resume_point(run, data, data_identity, ranks)
-        if last and last.manifest.step == total:
+            if last := run.checkpoints.last():
+                last.verify(ranks)
+        if last and last.manifest.validated_step == total:
             ranks.on_first(lambda: run.write_status("finished", **_summary(last.manifest, total)))
             say(f"{out} has already finished its {total:,} steps.")
             return
@@ -54,7 +56,7 @@ def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
             state = Progress(step=0, frozen=frozen_identity(model), data=data_identity)
             if last:
                 last.check_fits(state.frozen, model.trainable_shapes())
-                state.step, state.best = last.manifest.step, last.manifest.best
+                state = Progress(**dict(last.manifest))
         trainable = sum(weight.numel() for weight in model.trainable_weights().values())
         say(f"ZeRO-3 on {ranks.size} × {execution}; {trainable:,} trainable parameters.")
 
@@ -70,7 +72,6 @@ def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
             execution=execution,
             ranks=ranks,
         )
-        resources.enter_context(closing(engine))
         if last:
             engine.restore(state.step, last.read)
             say(f"Resuming after step {state.step:,} of {total:,}.")
@@ -80,26 +81,26 @@ def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
         logs = None
         with ranks.together():
             if ranks.first:
+                run.record(recipe, data_identity, vocabulary)
                 resources.enter_context(_keeping_status(run, state, total))
-                run.record(recipe, vocabulary)
                 run.checkpoints.remove_drafts()
-                logs = resources.enter_context(closing(Logs(run, state.step)))
+                logs = resources.enter_context(closing(Logs(run, state)))
         Loop(task, stream, engine, recipe, execution, ranks, run.checkpoints, logs, state).run()
+        engine.close()
 
     best = state.best
     verdict = f" The best is step {best.step:,}, with {best.metric} {best.score:.4f}." if best else ""
     say(f"Finished {total:,} steps in {out}.{verdict}")
 
 
-def _resume_point(run: Run, data: Path, data_identity: object, ranks: Ranks) -> Checkpoint | None:
-    if last := run.checkpoints.last():
-        if last.manifest.data != data_identity:
-            raise UserError(
-                f"{run.folder} holds another run: it was trained on other data than {data}. "
-                "Choose another --out, or give that run's shards to resume it."
-            )
-        last.verify(ranks)
-    return last
+def _data_identity(splits: list[Split], valid: Split | None) -> str:
+    """The shards' sizes count too, because they decide the order."""
+    trained = [
+        [split.entry.content_sha256, [shard.samples for shard in split.entry.shards]] for split in splits
+    ]
+    return hashlib.sha256(
+        json.dumps([trained, valid.entry.content_sha256 if valid else None]).encode()
+    ).hexdigest()
 
 
 def _summary(state: Progress, total: int) -> dict[str, object]:

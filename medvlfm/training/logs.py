@@ -10,21 +10,18 @@ from torch.utils.tensorboard import SummaryWriter
 
 from medvlfm.checkpoints.files import write_whole
 from medvlfm.checkpoints.run import Run
+from medvlfm.checkpoints.store import Progress
 from medvlfm.console import say
 from medvlfm.training.task import Validation
 
 
 class Logs:
-    def __init__(self, run: Run, steps_done: int) -> None:
+    def __init__(self, run: Run, state: Progress) -> None:
         """Forgets later steps: they were lost with the job that logged them, and will run again."""
         self._run = run
-        for path in (run.log_path, run.validation_path):
-            lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-            kept = takewhile(
-                lambda line: line.endswith("}\n") and json.loads(line)["step"] <= steps_done, lines
-            )
-            write_whole(path, "".join(kept))
-        self._board = SummaryWriter(str(run.tensorboard_path), purge_step=steps_done + 1, flush_secs=20)
+        _forget_after(run.log_path, state.step)
+        _forget_after(run.validation_path, state.validated_step)
+        self._board = SummaryWriter(str(run.tensorboard_path), purge_step=state.step + 1, flush_secs=20)
 
     def step(self, step: int, values: dict[str, float]) -> None:
         _append(self._run.log_path, {"step": step, **values})
@@ -59,3 +56,9 @@ class Logs:
 def _append(path: Path, record: dict[str, Any]) -> None:
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(record) + "\n")
+
+
+def _forget_after(path: Path, step: int) -> None:
+    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+    kept = takewhile(lambda line: line.endswith("}\n") and json.loads(line)["step"] <= step, lines)
+    write_whole(path, "".join(kept))

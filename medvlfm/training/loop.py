@@ -45,10 +45,12 @@ class Loop:
         return total_steps(self.recipe.train, self.stream.steps_per_epoch)
 
     def run(self) -> None:
-        train, state, total = self.recipe.train, self.state, self.total_steps
+        state, total = self.state, self.total_steps
         load = partial(_load_step, self.stream, self.task.collate)
         steps = prefetch(load, range(state.step, total), self.execution.workers)
         self.task.model.train()
+        if self._validation_is_due():  # The last job ended during it.
+            self._validate()
         with progress("Training", total, state.step) as advance:
             while state.step < total:
                 record = self._train_step(steps)
@@ -56,11 +58,15 @@ class Loop:
                 if self.logs:
                     self.logs.step(state.step, record)
                 advance(1, f"epoch {record['epoch']:.2f}  loss {record['loss']:.3f}")
-                last = state.step == total
-                validates = last or state.step % (train.validate_every or self.stream.steps_per_epoch) == 0
-                improved = validates and self._validate()
-                if last or improved or state.step % train.save_every == 0:
+                # Saving comes first, so that a validation that fails or is killed costs no training.
+                if self._validation_is_due() or state.step % self.recipe.train.save_every == 0:
                     self._save()
+                if self._validation_is_due():
+                    self._validate()
+
+    def _validation_is_due(self) -> bool:
+        step, interval = self.state.step, self.recipe.train.validate_every or self.stream.steps_per_epoch
+        return step > self.state.validated_step and (step == self.total_steps or step % interval == 0)
 
     def _train_step(self, steps: Iterator[list[Batch]]) -> dict[str, float]:
         step, started = self.state.step, time.perf_counter()
@@ -103,28 +109,31 @@ class Loop:
             sums[name] = sums.get(name, 0) + value.detach() * counts
         return loss.objective * counts
 
-    def _validate(self) -> bool:
-        """Whether this step is the best so far."""
+    def _validate(self) -> None:
         state = self.state
         self.task.model.eval()
-        with self.engine.whole_weights():
+        # Decoding has new shapes at every layer and token, and each would compile anew.
+        with self.engine.whole_weights(), torch.compiler.set_stance("force_eager"):
             validation = self.task.validate(state.step)
         self.task.model.train()
-        if validation is None:
-            return False
-        if self.logs:
+        state.validated_step = state.step
+        if validation and self.logs:
             self.logs.validation(state.step, validation)
+        score = validation.score if validation else None
         # On a tie the later step wins: it has trained longer.
-        if validation.score is None or (state.best and validation.score < state.best.score):
-            return False
-        state.best = Best(step=state.step, metric=self.recipe.train.select_by, score=validation.score)
-        return True
+        if score is not None and (state.best is None or score >= state.best.score):
+            state.best = Best(step=state.step, metric=self.recipe.train.select_by, score=score)
+        self.ranks.on_first(lambda: self.checkpoints.amend(state))
+        self._prune()
 
     def _save(self) -> None:
         if self.logs:
             self.logs.flush()
         tensors = {kind: self.engine.local_state(kind) for kind in ("weight", *MOMENTS)}
         self.checkpoints.save(self.state, tensors, self.engine.shapes, self.ranks)
+        self._prune()
+
+    def _prune(self) -> None:
         self.ranks.on_first(
             lambda: self.checkpoints.prune(self.recipe.runtime.keep_checkpoints, self.state.best)
         )

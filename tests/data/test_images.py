@@ -1,8 +1,9 @@
 import io
+import struct
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 from medvlfm.data.images import decode_image, pixel_hash
 from medvlfm.errors import UserError
@@ -29,9 +30,19 @@ def test_hidden_colours_stay_hidden():
     assert through(Image.new("RGBA", (2, 2), (255, 0, 0, 0)), "PNG").getpixel((0, 0)) == (0, 0, 0)
 
 
-def test_exif_rotation_is_applied():
-    exif = Image.Exif()
-    exif[0x0112] = 6
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_is_applied_as_pillow_applies_it(orientation, format):
+    exif, buffer = Image.Exif(), io.BytesIO()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.open(io.BytesIO(image_bytes(0))).save(buffer, format, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(buffer))
+    assert np.array_equal(decode_image(buffer.getvalue(), "image")[0], expected)
+
+
+def test_a_malformed_tag_beside_the_rotation_does_no_harm():
+    rotation, text_for_a_number = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + rotation + text_for_a_number + bytes(4)
     assert through(Image.new("L", (40, 20)), "JPEG", exif=exif).size == (20, 40)
 
 

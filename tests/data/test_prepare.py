@@ -1,10 +1,11 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import webdataset
 
-from medvlfm.data.prepare import prepare
+from medvlfm.data.prepare import DRAFT_NAME, prepare
 from medvlfm.data.shards import open_split
 from medvlfm.errors import UserError
 from tests.support import image_bytes, shared, snapshot
@@ -47,7 +48,7 @@ def zipped(folder):
 
 
 def zip_of_zips(folder):
-    return type(folder)(shutil.make_archive(folder, "zip", zipped(folder)))
+    return Path(shutil.make_archive(folder, "zip", zipped(folder)))
 
 
 def nested(folder):
@@ -137,3 +138,11 @@ def test_the_real_sample_loses_no_row(tmp_path):
         "test": 200,
     }
     assert (tmp_path / "out" / "rejected.jsonl").read_text() == ""
+
+
+def test_an_empty_folder_is_filled_in_place_also_after_a_killed_attempt(source, tmp_path, monkeypatch):
+    (tmp_path / "out" / DRAFT_NAME).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "out")
+    prepare(source, Path())
+    assert len(open_split(Path(), "train")) == 3
+    assert not Path(DRAFT_NAME).exists()

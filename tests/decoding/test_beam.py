@@ -6,7 +6,7 @@ import torch
 from medvlfm.config import DecodeConfig
 from medvlfm.decoding.beam import beam_search
 from tests.plain import LANGUAGE_MODELS, plain_copy
-from tests.support import tiny_model, tiny_recipe, with_llm
+from tests.support import random_pixels, tiny_model, tiny_recipe, with_llm
 
 pytestmark = pytest.mark.filterwarnings("ignore:Passing `.*` with `inputs_embeds`")
 
@@ -53,3 +53,15 @@ def test_it_equals_generate_token_for_token(name, device):
         assert ours == generate(plain, prefix, config), config
         lengths |= {len(tokens) for tokens in ours if tokens[-1] == STOP}
     assert len(lengths) > 4, "captions must end at different steps, or leaving the batch goes untested"
+
+
+def test_a_bonus_is_earned_once_and_by_its_own_image():
+    model = tiny_model(tiny_recipe())
+    config = DecodeConfig(min_new_tokens=0, max_new_tokens=6, repetition_penalty=1, length_penalty=0)
+    bonus = torch.zeros(3, 257)
+    bonus[0, STOP], bonus[1, 50], bonus[2, 60] = 1000, 1000, 1000
+    prefix, is_visual = model.prompt(model.visual_tokens(random_pixels(3)), 0)
+    left_early, second, third = beam_search(model.llm, prefix, is_visual, STOP, config, bonus)
+    assert left_early == [STOP]
+    assert ({50, 60} & set(second), {50, 60} & set(third)) == ({50}, {60})
+    assert len(set(second)) > 1

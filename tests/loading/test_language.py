@@ -63,6 +63,7 @@ def test_a_folder_without_a_tokenizer_is_refused(saved):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
+        ("bert", {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}),
         ("bloom", {"hidden_size": 16, "n_layer": 1, "n_head": 2}),
         ("mamba", {"hidden_size": 16, "num_hidden_layers": 1}),
     ],
@@ -83,3 +84,19 @@ def test_frozen_weights_are_known_by_content_in_any_precision():
     identity = frozen_identity(tiny_model(tiny_recipe()))
     assert frozen_identity(tiny_model(tiny_recipe(), replace(CPU, dtype=torch.bfloat16))) == identity
     assert not set(frozen_identity(tiny_model(tiny_recipe("seed=1"))).values()) & set(identity.values())
+
+
+@pytest.mark.parametrize("name", ["layer1.0.conv1.weight", "layer2.0.bn1.running_mean"])
+def test_the_identity_covers_every_stage_of_a_convolutional_tower(name):
+    model = tiny_model(tiny_recipe("model.towers=[{library: timm, name: test_resnet, weights: random}]"))
+    before = frozen_identity(model)
+    model.towers[0].network.state_dict()[name].add_(0.1)
+    assert frozen_identity(model)["model.towers.0"] != before["model.towers.0"]
+
+
+@pytest.mark.parametrize(
+    "override", ["options.n_layer=two", "options.activation_function=gelo", "name=gemma3"]
+)
+def test_a_wrong_language_model_is_explained(override):
+    with pytest.raises(UserError, match=r"model.llm: "):
+        tiny_model(tiny_recipe("model.llm.options={}", f"model.llm.{override}"))

@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from medvlfm.runtime.ranks import join
+from medvlfm.runtime.ranks import join, leave
 from medvlfm.training.job import train
 from tests.support import tiny_recipe
 
@@ -32,3 +32,4 @@ def run(shards, folder, jobs):
 
 if __name__ == "__main__":
     run(Path(sys.argv[-3]), Path(sys.argv[-2]), json.loads(sys.argv[-1]))
+    leave()

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from medvlfm.checkpoints.run import find_checkpoint
 from medvlfm.data.shards import open_split
@@ -93,6 +94,11 @@ def logged(run, key, file="log.jsonl"):
     return [json.loads(line)[key] for line in (run / file).read_text().splitlines()]
 
 
+def validation_captions(run):
+    board = EventAccumulator(str(run / "tensorboard")).Reload()
+    return board.Tensors("valid/captions/text_summary")[-1].tensor_proto.string_val[0]
+
+
 def final_weights(run):
     _, checkpoint = find_checkpoint(f"{run}@{STEPS}")
     return {name: checkpoint.weight(name) for name in checkpoint.manifest.shapes}
@@ -112,9 +118,7 @@ def test_validation_does_not_depend_on_the_ranks(runs, name):
     """With 3 ranks, one has none of the 2 validation images."""
     assert logged(runs / name, "step", "validation.jsonl") == [4, 8]
     assert logged(runs / name, "samples", "validation.jsonl") == [2, 2]
-    assert logged(runs / name, "metrics", "validation.jsonl") == logged(
-        runs / "one", "metrics", "validation.jsonl"
-    )
+    assert validation_captions(runs / name) == validation_captions(runs / "one")
 
 
 @pytest.mark.parametrize("name", ["two", "two_then_three"])

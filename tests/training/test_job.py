@@ -124,3 +124,20 @@ def test_damage_that_one_rank_meets_ends_all_ranks_with_one_message(shards, tmp_
     assert messages.count("train-000002.tar is damaged") == 1
     assert "Traceback" not in messages
     assert status(tmp_path / "run")["status"] == "failed"
+
+
+def test_a_failed_validation_costs_no_training_and_is_made_up(trained, shards, tmp_path):
+    copy, run = shutil.copytree(shards, tmp_path / "shards"), tmp_path / "run"
+    (copy / "valid-000000.tar").write_bytes(bytes((copy / "valid-000000.tar").stat().st_size))
+    with pytest.raises(UserError, match=r"valid-000000.tar is damaged"):
+        job.train(tiny_recipe(), copy, run, Ranks())
+    before = records(run / "log.jsonl")
+    job.train(tiny_recipe(), shards, run, Ranks())
+    assert records(run / "log.jsonl")[:4] == before
+    assert records(run / "validation.jsonl") == records(trained / "validation.jsonl")
+
+
+def test_a_finished_run_without_checkpoints_keeps_its_logs(trained, shards, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(UserError, match="finished run whose checkpoints are gone"):
+        job.train(tiny_recipe(), shards, run, Ranks())
