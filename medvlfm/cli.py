@@ -25,6 +25,7 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
+RecipeName = Annotated[str, typer.Argument(help="A built-in name, such as pclmed, or a YAML file.")]
 Model = Annotated[str, typer.Argument(help="A run folder (its best checkpoint), RUN@last or RUN@STEP.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")
@@ -84,8 +85,39 @@ def prepare(
 
 
 @app.command()
+def plan(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    gpus: Annotated[int, typer.Option(min=1, help="How many in all.")] = 1,
+    gpu_memory: Annotated[float, typer.Option(min=0, metavar="GIB", help="The memory of each.")] = 80,
+    as_json: AsJson = False,
+) -> None:
+    """Show parameters, memory, traffic and placement."""
+    from medvlfm.recipes import load_recipe
+
+    settings = load_recipe(recipe, overrides or [])
+    from medvlfm.plan import describe, plan
+
+    result = plan(settings, gpus, gpu_memory)
+    print(json.dumps(result, indent=2) if as_json else describe(result))
+
+
+@app.command()
+def fetch(recipe: RecipeName, overrides: Overrides = None, metrics: Metrics = None) -> None:
+    """Download what a recipe needs, for nodes without internet."""
+    from medvlfm.recipes import load_recipe
+
+    settings = load_recipe(recipe, overrides or [])
+    _evaluator(metrics, DEFAULT_PROTOCOL)
+    from medvlfm.loading.model import fetch_parts
+
+    fetch_parts(settings, new_run=True)
+    say(f"All files of {recipe} are at hand. Jobs that share this HF_HOME need no internet.")
+
+
+@app.command()
 def train(
-    recipe: Annotated[str, typer.Argument(help="A built-in name, such as small, or a YAML file.")],
+    recipe: RecipeName,
     data: Shards,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder.")],
     overrides: Overrides = None,

@@ -41,7 +41,9 @@ class Section(BaseModel):
 class DataConfig(Section):
     train_splits: Names = ["train"]
     valid_split: str | None = "valid"
+    prompt: str = ""
     lowercase: bool = True
+    lavis_cleaning: bool = False
     max_tokens: Annotated[int, Field(ge=3)] = 128
     crop_area: Annotated[tuple[Share, Share], AfterValidator(_ascending)] = (0.9, 1.0)
     crop_aspect: Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_ascending)] | None = (
@@ -66,21 +68,31 @@ class PartConfig(Section):
     """A frozen part: where its weights come from."""
 
     name: str
+    revision: str | None = None
     weights: Literal["pretrained", "random"] = "pretrained"
     options: dict[str, Any] = Field(default_factory=dict)
 
 
 class TowerConfig(PartConfig):
-    library: Literal["timm", "open_clip", "transformers"]
+    library: Literal["timm", "open_clip", "transformers", "eva"]
     size: PositiveInt = 224
     layer: Annotated[int, Field(lt=0)] = -2
+    class_token: bool = False
+    lr_scale: NonNegativeFloat = 0.0
     mean: tuple[float, float, float] | None = None
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
 
 
 class LanguageModelConfig(PartConfig):
     dropout: Dropout = 0.0
+    vocabulary: str | None = None
     learn_vocabulary: Annotated[int, Field(gt=256)] | None = None
+
+    @model_validator(mode="after")
+    def _one_vocabulary(self) -> Self:
+        if self.vocabulary and self.learn_vocabulary:
+            raise ValueError("vocabulary and learn_vocabulary exclude each other. Set one to null")
+        return self
 
 
 class QFormerConfig(Section):
@@ -90,6 +102,7 @@ class QFormerConfig(Section):
     heads: PositiveInt = 12
     cross_attention_every: PositiveInt = 2
     dropout: Dropout = 0.1
+    init_from: str | None = None
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -104,11 +117,31 @@ class AdapterConfig(Section):
     every: PositiveInt = 2
 
 
+class PrefixTuningConfig(Section):
+    tokens: NonNegativeInt = 0
+    dropout: Dropout = 0.1
+
+
 class ModelConfig(Section):
     towers: Annotated[list[TowerConfig], Field(min_length=1)]
     qformer: QFormerConfig = QFormerConfig()
     llm: LanguageModelConfig
     adapters: AdapterConfig = AdapterConfig()
+    prefix_tuning: PrefixTuningConfig = PrefixTuningConfig()
+
+    @model_validator(mode="after")
+    def _grids_can_fuse(self) -> Self:
+        if len(self.towers) > 1 and any(tower.class_token for tower in self.towers):
+            raise ValueError(
+                "a class token has no place in the grid that fuses towers. Set class_token to false"
+            )
+        return self
+
+    @property
+    def parts(self) -> dict[str, PartConfig]:
+        """The pretrained or random parts, by recipe key."""
+        towers = {f"model.towers.{number}": tower for number, tower in enumerate(self.towers)}
+        return {**towers, "model.llm": self.llm}
 
     @property
     def image_size(self) -> int:
@@ -156,6 +189,8 @@ class DecodeConfig(Section):
 
 class RuntimeConfig(Section):
     precision: Literal["auto", "bf16", "fp32"] = "auto"
+    placement: Literal["auto", "whole", "sharded", "offload"] = "auto"
+    checkpointing: bool | None = None
     micro_batch: PositiveInt = 32
     caption_batch: PositiveInt = 64
     workers: NonNegativeInt | None = None
@@ -174,7 +209,11 @@ class Recipe(Section):
     runtime: RuntimeConfig = RuntimeConfig()
 
     @model_validator(mode="after")
-    def _bonus_has_its_loss(self) -> Self:
+    def _sections_agree(self) -> Self:
         if self.decode.word_bonus and not self.train.word_loss:
             raise ValueError("decode.word_bonus needs a model trained with train.word_loss. Set it to 0")
+        if self.model.llm.vocabulary and not self.train.embedding_lr_scale:
+            raise ValueError(
+                "model.llm.vocabulary starts at random, so train.embedding_lr_scale must exceed 0"
+            )
         return self

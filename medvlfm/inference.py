@@ -1,7 +1,8 @@
 """Images in, captions out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -9,12 +10,14 @@ import torch
 from medvlfm.checkpoints.run import find_checkpoint
 from medvlfm.config import Recipe
 from medvlfm.decoding.beam import beam_search
-from medvlfm.loading.model import build_model, frozen_identity
+from medvlfm.loading.model import build_model, fetch_parts, frozen_identity
+from medvlfm.loading.placement import place
 from medvlfm.models.captioner import CaptionModel
 from medvlfm.models.vocabulary import Vocabulary
 from medvlfm.recipes import load_trained_recipe
-from medvlfm.runtime.device import Execution, explaining_memory, plan_execution
+from medvlfm.runtime.device import Execution, explaining_memory
 from medvlfm.runtime.ranks import Ranks
+from medvlfm.runtime.sharding import in_lockstep
 
 ALONE = Ranks()
 
@@ -29,17 +32,26 @@ class Captioner:
 
     @classmethod
     def load(cls, model: str | Path, overrides: Sequence[str] = (), ranks: Ranks = ALONE) -> "Captioner":
-        """With several ranks, each verifies only its share of the checkpoint's files."""
-        run, checkpoint = find_checkpoint(model)
-        recipe = load_trained_recipe(run.recipe_path, overrides)
-        execution = plan_execution(recipe.runtime, ranks)
-        checkpoint.verify(ranks)
-        vocabulary = run.read_vocabulary()
-        network = build_model(recipe, vocabulary, execution)
-        checkpoint.check_fits(frozen_identity(network), network.trainable_shapes())
-        for name, weight in network.trainable_weights().items():
-            weight.data = checkpoint.weight(name).to(execution.device, execution.dtype)
+        """All of `ranks` must call it."""
+        with ranks.together():
+            run, checkpoint = find_checkpoint(model)
+            recipe = load_trained_recipe(run.recipe_path, overrides)
+            checkpoint.verify(ranks)
+            vocabulary = run.read_vocabulary()
+        execution = replace(place(recipe, ranks, training=False), compile=False)
+        with ranks.together():
+            fetch_parts(recipe, new_run=False)
+        with ranks.together():
+            network = build_model(recipe, vocabulary, execution)
+            checkpoint.check_fits(frozen_identity(network), network.trainable_shapes())
+            for name, weight in network.trainable_weights().items():
+                weight.data = checkpoint.weight(name).to(execution.device, execution.dtype)
         return cls(network.eval(), vocabulary, recipe, execution, checkpoint.manifest.step)
+
+    def in_step_with(self, ranks: Ranks) -> AbstractContextManager[None]:
+        """Around each rank's calls of `caption_pixels`, however many it makes."""
+        llm = self.model.llm
+        return in_lockstep(llm.network, llm.idle_pass, ranks) if self.execution.sharded else nullcontext()
 
     @torch.no_grad()
     def caption_pixels(self, pixels: torch.Tensor) -> list[str]:
@@ -51,6 +63,8 @@ class Captioner:
             if decode.word_bonus:
                 bonus = decode.word_bonus * self.model.word_presence(visual_tokens, decode.max_new_tokens)
                 bonus[:, stop] = 0
-            prefix, is_visual = self.model.prompt(visual_tokens, self.vocabulary.start)
+            prefix, is_visual = self.model.prompt(
+                visual_tokens, self.vocabulary.opening(self.recipe.data.prompt)
+            )
             results = beam_search(self.model.llm, prefix, is_visual, stop, decode, bonus)
         return [self.vocabulary.decode_caption(tokens) for tokens in results]

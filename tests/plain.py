@@ -25,10 +25,16 @@ LANGUAGE_MODELS = {
         "num_attention_heads": 4,
     },
     "llama": LLAMA_LIKE,
-    "qwen2": LLAMA_LIKE,
+    "qwen2": LLAMA_LIKE | {"tie_word_embeddings": True},
     "mistral": LLAMA_LIKE | {"sliding_window": 5},
     "gemma2": LLAMA_LIKE
-    | {"head_dim": 16, "sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    | {
+        "head_dim": 16,
+        "sliding_window": 5,
+        "attn_logit_softcapping": 2.0,
+        "query_pre_attn_scalar": 4,
+        "final_logit_softcapping": 3.0,
+    },
 }
 
 
@@ -38,6 +44,7 @@ def plain_copy(model):
     queries = len(model.qformer.queries)
     for number, block in enumerate(repeated_blocks(model.llm.network)):
         block._forward_hooks.clear()
+        block._forward_pre_hooks.clear()
         if str(number) in model.llm.adapters:
             block.register_forward_hook(_adapter_hook(model.llm.adapters[str(number)], queries))
     return model
@@ -55,11 +62,11 @@ def _adapter_hook(adapter, queries):
     return hook
 
 
-def padded_loss(model, pixels, captions):
-    """transformers' mean loss over all tokens after each caption's first."""
+def padded_loss(model, pixels, captions, opening=1):
+    """transformers' mean loss over all tokens after each caption's opening."""
     visual = model.visual_tokens(pixels)
     tokens = pad_sequence([torch.tensor(caption) for caption in captions], True, -100).to(pixels.device)
-    labels = F.pad(tokens[:, 1:], (visual.shape[1] + 1, 0), value=-100)
+    labels = F.pad(tokens[:, opening:], (visual.shape[1] + opening, 0), value=-100)
     return model.llm.network(
         inputs_embeds=torch.cat([visual, model.llm.embed(tokens.clamp(min=0))], 1),
         attention_mask=F.pad((tokens >= 0).long(), (visual.shape[1], 0), value=1),

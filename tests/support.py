@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -55,9 +56,9 @@ def with_llm(recipe, **fields):
     return recipe.model_copy(update={"model": recipe.model.model_copy(update={"llm": llm})})
 
 
-def tiny_model(recipe, execution=CPU):
+def tiny_model(recipe, execution=CPU, rows=257):
     """In evaluation mode, with adapters that do something."""
-    model = build_model(recipe, Vocabulary.learn([], 257), execution).eval()
+    model = build_model(recipe, replace(Vocabulary.learn([], 257), rows=rows), execution).eval()
     torch.manual_seed(1)
     for weight in model.llm.adapters.parameters():
         torch.nn.init.normal_(weight, std=0.1)

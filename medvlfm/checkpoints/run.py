@@ -83,7 +83,7 @@ class Run:
     def read_vocabulary(self) -> Vocabulary:
         try:
             return Vocabulary.from_json(self._vocabulary_path.read_text(encoding="utf-8"))
-        except (FileNotFoundError, ValueError, KeyError):
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise UserError(f"{self._vocabulary_path} is missing or damaged. Copy the run again.") from None
 
 

@@ -144,7 +144,7 @@ class CheckpointStore:
             tensors, slices = {}, {}
             for kind, pieces in state.items():
                 for name, start, values in pieces:
-                    tensors[f"{kind}/{name}"] = values.to("cpu", copy=True)
+                    tensors[f"{kind}/{name}"] = values.cpu()
                     slices[name] = (start, start + len(values))
             draft.mkdir(parents=True, exist_ok=True)
             try:

@@ -42,13 +42,15 @@ def random_crop(image: Image.Image, seed: int, config: DataConfig) -> Image.Imag
 class Stream:
     """Steps count from 0. An epoch's last batch may be short."""
 
-    def __init__(self, splits: Sequence[Split], recipe: Recipe, rank: int = 0, ranks: int = 1) -> None:
+    def __init__(
+        self, splits: Sequence[Split], recipe: Recipe, micro_batch: int, rank: int = 0, ranks: int = 1
+    ) -> None:
         self._splits, self._recipe, self._rank, self._ranks = splits, recipe, rank, ranks
         self._order: EpochOrder | None = None
         self.samples = sum(map(len, splits))
         self.steps_per_epoch = math.ceil(self.samples / recipe.train.batch_size)
         largest_share = math.ceil(min(recipe.train.batch_size, self.samples) / ranks)
-        self.accumulation = math.ceil(largest_share / recipe.runtime.micro_batch)
+        self.accumulation = math.ceil(largest_share / micro_batch)
 
     def captions(self) -> Iterator[str]:
         return (split.caption(number) for split in self._splits for number in range(len(split)))

@@ -50,12 +50,12 @@ def caption_inputs(
 ) -> tuple[list[Captioned], list[str]]:
     """On every rank: all captions in the inputs' order, and a message for each image that was unreadable."""
     share = inputs[len(inputs) * ranks.rank // ranks.size : len(inputs) * (ranks.rank + 1) // ranks.size]
-    count = math.ceil(len(share) / captioner.recipe.runtime.caption_batch)
+    count = math.ceil(len(share) / captioner.execution.caption_batch)
     batches = [share[len(share) * at // count : len(share) * (at + 1) // count] for at in range(count)]
     load = partial(_load, captioner.recipe.model.image_size)
     captioned: list[Captioned] = []
     problems: list[str] = []
-    with ranks.together(), progress("Captioning", len(share)) as advance:
+    with captioner.in_step_with(ranks), progress("Captioning", len(share)) as advance:
         for batch in prefetch(load, batches, captioner.execution.workers):
             captions = [] if batch.pixels is None else captioner.caption_pixels(batch.pixels)
             for (name, reference), caption in zip(batch.labels, captions, strict=True):

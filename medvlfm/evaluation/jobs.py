@@ -17,8 +17,8 @@ def caption(
 ) -> tuple[list[Captioned], list[str]]:
     with ranks.together():
         inputs = find_inputs(paths)
-        captioner = Captioner.load(model, overrides, ranks)
-    say(f"Captioning {len(inputs):,} images with step {captioner.step} of {model}.")
+    captioner = Captioner.load(model, overrides, ranks)
+    say(f"Captioning {len(inputs):,} images with step {captioner.step} of {model} ({captioner.execution}).")
     return caption_inputs(captioner, inputs, ranks)
 
 
@@ -27,6 +27,6 @@ def evaluate(
 ) -> tuple[list[Captioned], Scores, Captioner]:
     with ranks.together():
         inputs = split_inputs(open_split(data, split))
-        captioner = Captioner.load(model, overrides, ranks)
-    say(f"Evaluating step {captioner.step} of {model} on {len(inputs):,} {split} images.")
+    captioner = Captioner.load(model, overrides, ranks)
+    say(f"Evaluating step {captioner.step} of {model} on {len(inputs):,} images ({captioner.execution}).")
     return *caption_and_score(captioner, inputs, evaluator, ranks), captioner

@@ -1,45 +1,92 @@
 """Builds a recipe's model on its device."""
 
 import hashlib
+from dataclasses import replace
 from itertools import chain
 
 import torch
 from torch import nn
 
-from medvlfm.config import Recipe
+from medvlfm.config import Recipe, TowerConfig
 from medvlfm.loading.language import load_network
-from medvlfm.loading.sources import explaining_failure, randomise
-from medvlfm.loading.towers import load_tower
+from medvlfm.loading.sources import Source, explaining_failure
+from medvlfm.loading.towers import loader
+from medvlfm.loading.transformers_models import fetch_network
+from medvlfm.loading.vocabularies import most_rows, pretrained_vocabulary
+from medvlfm.loading.weights import randomise
 from medvlfm.models.captioner import CaptionModel
 from medvlfm.models.language import LanguageModel
 from medvlfm.models.qformer import QFormer
-from medvlfm.models.vision import Fusion
+from medvlfm.models.vision import CLIP_MEAN, CLIP_STD, Fusion, Tower
 from medvlfm.models.vocabulary import Vocabulary
 from medvlfm.runtime.blocks import stacks
 from medvlfm.runtime.device import Execution
+from medvlfm.runtime.sharding import gather_on_use, whole
+
+
+def fetch_parts(recipe: Recipe, *, new_run: bool) -> None:
+    """Makes sure that every file is at hand, so that none is found missing after an hour of loading."""
+    config = recipe.model
+    for number, tower in enumerate(config.towers):
+        with explaining_failure(f"model.towers.{number}", tower.name):
+            loader(tower).fetch(tower)
+    with explaining_failure("model.llm", config.llm.name):
+        fetch_network(config.llm)
+    learns = config.llm.learn_vocabulary is not None
+    if (config.llm.weights == "pretrained") if learns else new_run:
+        pretrained_vocabulary(config.llm)
+    if new_run and config.qformer.init_from:
+        with explaining_failure("model.qformer.init_from", config.qformer.init_from):
+            Source(config.qformer.init_from).weight_files()
 
 
 def build_model(recipe: Recipe, vocabulary: Vocabulary, execution: Execution) -> CaptionModel:
-    """Pretrained weights come in the execution's precision, and new ones in fp32, alike on every rank."""
-    config, device = recipe.model, execution.device
+    """Frozen weights come in the execution's precision, and new ones in fp32, alike on every rank."""
+    config = recipe.model
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(recipe.seed)
-        towers, shapes = [], []
+        towers = []
         for number, part in enumerate(config.towers):
-            with explaining_failure(f"model.towers.{number}", part):
-                tower = load_tower(part, execution.dtype)
-                if part.weights == "random":
-                    randomise(tower, recipe.seed + 1 + number)
-                towers.append(tower.to(device))
-                _, patches, width = tower(torch.zeros(1, 3, part.size, part.size, device=device)).shape
-                shapes.append((patches, width))
-        with explaining_failure("model.llm", config.llm):
-            network = load_network(recipe, vocabulary, execution.dtype)
+            with explaining_failure(f"model.towers.{number}", part.name):
+                towers.append(_build_tower(part, recipe.seed + 1 + number, execution))
+        with explaining_failure("model.llm", config.llm.name):
+            network = load_network(recipe, vocabulary, execution)
         # Again, because how many numbers the libraries drew depends on their version and the precision.
         torch.default_generator.manual_seed(recipe.seed)
-        llm = LanguageModel(network, config.adapters, execution.attention)
-        fusion = Fusion(shapes)
-        return CaptionModel(towers, fusion, QFormer(config.qformer, fusion.width, llm.width), llm).to(device)
+        context = config.qformer.queries + len(vocabulary.opening(recipe.data.prompt)) - 1
+        llm = LanguageModel(network, config, execution.attention, context)
+        fusion = Fusion([tower.output_shape for tower in towers])
+        model = CaptionModel(towers, fusion, QFormer(config.qformer, fusion.width, llm.width), llm)
+    for weight in llm.embedding_weights().values():
+        weight.requires_grad_(recipe.train.embedding_lr_scale > 0)
+    model.to(execution.device)
+    if execution.sharded:
+        gather_on_use(network, execution)
+    return model
+
+
+def _build_tower(config: TowerConfig, seed: int, execution: Execution) -> Tower:
+    # A tower that trains starts its master weights from all the digits of its checkpoint.
+    tower = loader(config).load(config, torch.float32 if config.lr_scale else execution.dtype)
+    if config.weights == "random":
+        randomise(tower, seed)
+    tower.to(execution.device).measure_output()
+    tower.compute_in(execution.dtype)
+    return tower.requires_grad_(config.lr_scale > 0)
+
+
+def build_outline(recipe: Recipe, dtype: torch.dtype) -> CaptionModel:
+    """The same modules without storage, which needs no weights or tokenizer."""
+    config, no_weights = recipe.model, {"weights": "random"}
+    towers = [
+        tower.model_copy(update=no_weights | {"mean": CLIP_MEAN, "std": CLIP_STD}) for tower in config.towers
+    ]
+    shapes = config.model_copy(update={"towers": towers, "llm": config.llm.model_copy(update=no_weights)})
+    data = recipe.data.model_copy(update={"prompt": ""})
+    vocabulary = replace(Vocabulary.learn([], 257), rows=most_rows(config.llm))
+    with torch.device("meta") as device:
+        execution = Execution(device, dtype, "sdpa", compile=False, workers=0)
+        return build_model(recipe.model_copy(update={"model": shapes, "data": data}), vocabulary, execution)
 
 
 def frozen_identity(model: CaptionModel) -> dict[str, str]:
@@ -51,14 +98,15 @@ def _fingerprint(part: nn.Module) -> str:
 
     Only blocks count: what lies around them is resized, pruned or left random by the libraries.
     """
-    weights = {
+    weights = dict.fromkeys(
         weight
         for stack in stacks(part)
         for name, weight in chain(stack.named_parameters(), stack.named_buffers())
         if isinstance(weight, nn.Parameter) or name.endswith(("running_mean", "running_var"))
-    }
+    )
     counts = torch.zeros(2**16, dtype=torch.long)
     for weight in weights:
-        codes = weight.detach().to(torch.bfloat16).view(torch.int16).flatten().int() + 2**15
+        with whole(weight) as values:
+            codes = values.detach().to(torch.bfloat16).view(torch.int16).flatten().int() + 2**15
         counts += codes.bincount(minlength=2**16).cpu()
     return hashlib.sha256(counts.numpy().tobytes()).hexdigest()

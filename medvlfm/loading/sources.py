@@ -1,78 +1,99 @@
-"""What the loaders of all frozen parts share."""
+"""Finds the files of a frozen part: on disk, in the hub's cache, or on the hub."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
 import torch
-import transformers
-from torch import nn
+import yaml
+from huggingface_hub import hf_hub_download
 
 from medvlfm.config import PartConfig
-from medvlfm.errors import UserError, some_of, suggest
+from medvlfm.errors import UserError
+
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 @contextmanager
-def explaining_failure(key: str, part: PartConfig) -> Iterator[None]:
-    """The libraries report a wrong name, file, option or size in many ways, and none names the key."""
+def explaining_failure(key: str, name: str) -> Iterator[None]:
+    """The libraries report a wrong file, option or size in many ways, and none names the key."""
     try:
         yield
-    except UserError:
-        raise
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
     except torch.OutOfMemoryError:
-        raise UserError(
-            f"{key}: {part.name} does not fit in the GPU's memory. Choose a smaller one."
-        ) from None
+        raise UserError(f"{key}: {name} does not fit in the GPU's memory. See `medvlfm plan`.") from None
     except Exception as error:
         cause = f"{type(error).__name__}: {shorten(str(error), 300)}"
+        raise UserError(f"{key}: cannot load {name} ({cause}). Check its name, files and options.") from None
+
+
+@cache
+def known_models() -> dict[str, dict[str, Any]]:
+    return yaml.safe_load(Path(__file__).with_name("known_models.yaml").read_bytes())
+
+
+class Source:
+    """A hub id, a folder, or one file of weights. What is cached is used without asking the network."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self._revision = name, revision
+        self._cause = ""
+
+    @classmethod
+    def of(cls, part: PartConfig) -> "Source":
+        return cls(part.name, part.revision)
+
+    def find(self, *choices: str) -> Path | None:
+        """The first of these files that the source has."""
+        if Path(self.name).is_absolute():
+            return next((path for name in choices if (path := Path(self.name, name)).is_file()), None)
+        for cached_only in (True, False):
+            for name in choices:
+                try:
+                    return Path(
+                        hf_hub_download(
+                            self.name, name, revision=self._revision, local_files_only=cached_only
+                        )
+                    )
+                except (OSError, ValueError) as error:
+                    self._cause = shorten(str(error.__cause__ or error), 200)
+        return None
+
+    def need(self, *choices: str) -> Path:
+        if path := self.find(*choices):
+            return path
+        wanted = " or ".join(choices)
+        if Path(self.name).is_absolute():
+            cause = f"has no {wanted}" if Path(self.name).exists() else "does not exist"
+            raise UserError(f"{self.name} {cause}. Name the folder that holds the whole model.")
         raise UserError(
-            f"{key}: cannot load {part.name} ({cause}). Check the name and options, and that the model is "
-            "in that folder, downloaded, or reachable on the hub."
-        ) from None
+            f"{self.name} is not on disk, and its {wanted} is neither cached nor on the hub ({self._cause}). "
+            "Check the name. Without internet, run `medvlfm fetch` where there is, with the same HF_HOME."
+        )
 
+    def description(self, file: str, *, shapes_suffice: bool) -> dict[str, Any]:
+        """A JSON file. The shapes of the built-in recipes' models are known without it."""
+        if shapes_suffice and self.name in known_models():
+            return dict(known_models()[self.name])
+        return json.loads(self.need(file).read_bytes())
 
-def transformers_config(part: PartConfig) -> Any:
-    """With random weights, the name may be an architecture such as `gpt2`, which needs no download."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    if part.weights == "random" and part.name in transformers.CONFIG_MAPPING:
-        config = transformers.AutoConfig.for_model(part.name)
-    else:
-        config = transformers.AutoConfig.from_pretrained(part.name, trust_remote_code=False)
-    if not part.options:
-        return config
-    known = [name for name in config.to_dict() if not name.startswith("_")]
-    for name in part.options.keys() - set(known):
-        raise UserError(f"{part.name} has no option {name}. {suggest(name, known)}")
-    # Built anew, because a configuration derives some fields from others.
-    defaults = type(config)().to_dict() if part.name in transformers.CONFIG_MAPPING else {}
-    chosen = {
-        name: value for name, value in config.to_dict().items() if (name, value) not in defaults.items()
-    }
-    return type(config)(**chosen | part.options)
-
-
-def transformers_network(auto_class: Any, part: PartConfig, config: Any, dtype: torch.dtype) -> Any:
-    if part.weights == "random":
-        return auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
-    network, report = auto_class.from_pretrained(
-        part.name, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
-    )
-    # Classifier checkpoints lack the pooler, which no tower uses.
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
-        raise UserError(f"{part.name} lacks the weights {some_of(missing, 3)}. Use a complete checkpoint.")
-    return network
-
-
-@torch.no_grad()
-def randomise(network: nn.Module, seed: int) -> None:
-    """Frozen weights are not stored, so these must be equal on every device and in every precision."""
-    generator = torch.Generator().manual_seed(seed)
-    for name, weight in network.named_parameters():
-        if name.endswith("bias"):
-            weight.zero_()
-        elif weight.dim() > 1:
-            # Uniform, with a variance that keeps a layer's output as large as its input.
-            inputs = weight.shape[-1] if weight.dim() < 4 else weight[0].numel()
-            weight.copy_(torch.rand(weight.shape, generator=generator).sub_(0.5).mul_((12 / inputs) ** 0.5))
+    def weight_files(self, choices: tuple[str, ...] = WEIGHT_FILES, prefix: str = "") -> list[Path]:
+        """Of a checkpoint in several files, only those with keys under `prefix`."""
+        if Path(self.name).is_file():
+            return [Path(self.name)]
+        first = self.need(*choices)
+        if first.suffix != ".json":
+            return [first]
+        files = json.loads(first.read_bytes())["weight_map"]
+        wanted = {file for key, file in files.items() if key.startswith(prefix)} or set(files.values())
+        return [self.need(file) for file in sorted(wanted)]

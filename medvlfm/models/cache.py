@@ -47,5 +47,5 @@ class BeamCache:
             return attend(query, key, value, None, scoring)
         mask = self._visible[:, None, :, : self._stop]
         if scoring.window is not None:
-            mask = mask & causal_mask(self.positions, self._positions[: self._stop], scoring.window)
+            mask = mask & causal_mask(self.positions, self._positions[: self._stop], scoring)
         return attend(query, keys, values, mask, scoring)

@@ -12,7 +12,7 @@ from medvlfm.models.language import LanguageModel
 from medvlfm.models.qformer import QFormer
 from medvlfm.models.vision import Fusion, Tower
 from medvlfm.runtime.attention import Packing
-from medvlfm.runtime.blocks import compile_blocks, repeated_blocks
+from medvlfm.runtime.blocks import compile_blocks, recompute_blocks, repeated_blocks
 
 
 class PackedText(NamedTuple):
@@ -21,19 +21,21 @@ class PackedText(NamedTuple):
     inputs: Tensor
     targets: Tensor
     text_places: Tensor
+    scored_places: Tensor
     visual_places: Tensor
     is_visual: Tensor
     packing: Packing
 
     @classmethod
-    def of(cls, captions: Sequence[Sequence[int]], queries: int) -> "PackedText":
-        """Each caption begins with its start token. Its last token is only ever a target."""
+    def of(cls, captions: Sequence[Sequence[int]], queries: int, opening: int = 1) -> "PackedText":
+        """A caption's first `opening` tokens are only inputs, and its last token is only a target."""
         packing = Packing.of(torch.tensor([queries + len(caption) - 1 for caption in captions]))
         is_visual = packing.positions < queries
         return cls(
             inputs=torch.tensor([token for caption in captions for token in caption[:-1]]),
-            targets=torch.tensor([token for caption in captions for token in caption[1:]]),
+            targets=torch.tensor([token for caption in captions for token in caption[opening:]]),
             text_places=(~is_visual).nonzero()[:, 0],
+            scored_places=(packing.positions >= queries + opening - 1).nonzero()[:, 0],
             visual_places=is_visual.nonzero()[:, 0],
             is_visual=is_visual,
             packing=packing,
@@ -46,14 +48,26 @@ class CaptionModel(nn.Module):
         self.towers, self.fusion, self.qformer, self.llm = nn.ModuleList(towers), fusion, qformer, llm
 
     def trainable_parts(self) -> dict[str, dict[str, nn.Parameter]]:
-        """All that trains, by part and by the name that it has in a checkpoint."""
+        """All that trains, by the part that sets its rate, and by the name that it has in a checkpoint."""
+        llm = self.llm
+        additions = nn.ModuleDict(
+            {"adapters": llm.adapters, "prefix_tuning": llm.prefix_tuning or nn.Identity()}
+        )
+        parts = {
+            "qformer": chain(
+                self.fusion.named_parameters("fusion"), self.qformer.named_parameters("qformer")
+            ),
+            "adapters": additions.named_parameters(),
+            "embeddings": (
+                (f"embeddings.{name}", weight) for name, weight in llm.embedding_weights().items()
+            ),
+        } | {
+            f"tower{number}": tower.named_parameters(f"towers.{number}")
+            for number, tower in enumerate(self.towers)
+        }
         return {
-            "qformer": dict(self.fusion.named_parameters("fusion"))
-            | dict(self.qformer.named_parameters("qformer")),
-            "adapters": dict(self.llm.adapters.named_parameters("adapters")),
-            "embeddings": {
-                f"embeddings.{name}": weight for name, weight in self.llm.embedding_weights().items()
-            },
+            part: {name: weight for name, weight in named if weight.requires_grad}
+            for part, named in parts.items()
         }
 
     def trainable_weights(self) -> dict[str, nn.Parameter]:
@@ -64,12 +78,16 @@ class CaptionModel(nn.Module):
 
     def frozen_parts(self) -> dict[str, nn.Module]:
         """By recipe key."""
-        towers = {f"model.towers.{number}": tower for number, tower in enumerate(self.towers)}
+        towers = {f"model.towers.{at}": tower for at, tower in enumerate(self.towers) if not tower.trains}
         return towers | {"model.llm": self.llm.network}
 
     def compile_blocks(self) -> None:
-        frozen = map(repeated_blocks, self.frozen_parts().values())
-        compile_blocks(chain(*frozen, self.qformer.blocks, self.llm.adapters.values()))
+        stacks = map(repeated_blocks, (*self.towers, self.llm.network))
+        compile_blocks(chain(*stacks, self.qformer.blocks, self.llm.adapters.values()))
+
+    def recompute_blocks(self) -> None:
+        in_backward = (*(tower for tower in self.towers if tower.trains), self.llm.network)
+        recompute_blocks(chain(*map(repeated_blocks, in_backward)))
 
     def visual_tokens(self, pixels: Tensor) -> Tensor:
         """uint8 [images, size, size, 3] to [images, queries, width]."""
@@ -81,7 +99,7 @@ class CaptionModel(nn.Module):
         embeddings = visual_tokens.new_empty(len(text.is_visual), self.llm.width)
         embeddings.index_copy_(0, text.visual_places, visual_tokens.flatten(0, 1))
         embeddings.index_copy_(0, text.text_places, self.llm.embed(text.inputs))
-        logits = self.llm(embeddings, text.packing, text.is_visual, text.text_places)
+        logits = self.llm(embeddings, text.packing, text.is_visual, text.scored_places)
         return F.cross_entropy(logits.float(), text.targets, reduction="sum")
 
     def word_loss(self, visual_tokens: Tensor, text: PackedText) -> Tensor:
@@ -90,7 +108,7 @@ class CaptionModel(nn.Module):
         With little data, the caption loss by itself lets the language model ignore the image.
         """
         log_probabilities = self._word_logits(visual_tokens).log_softmax(-1)
-        places = text.packing.owners[text.text_places] * log_probabilities.shape[1] + text.targets
+        places = text.packing.owners[text.scored_places] * log_probabilities.shape[1] + text.targets
         return -log_probabilities.flatten().gather(0, places).sum()
 
     def word_presence(self, visual_tokens: Tensor, length: int) -> Tensor:
@@ -100,8 +118,10 @@ class CaptionModel(nn.Module):
     def _word_logits(self, visual_tokens: Tensor) -> Tensor:
         return F.linear(visual_tokens.mean(1), self.llm.head_weight).float()
 
-    def prompt(self, visual_tokens: Tensor, start_token: int) -> tuple[Tensor, Tensor]:
+    def prompt(self, visual_tokens: Tensor, opening: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The embeddings that decoding continues from, and which of their positions are visual."""
         (images, queries, _), device = visual_tokens.shape, visual_tokens.device
-        start = self.llm.embed(torch.full((images, 1), start_token, device=device))
-        return torch.cat([visual_tokens, start], 1), torch.arange(queries + 1, device=device) < queries
+        text = self.llm.embed(torch.tensor(opening, device=device)).expand(images, -1, -1)
+        return torch.cat([visual_tokens, text], 1), torch.arange(
+            queries + len(opening), device=device
+        ) < queries

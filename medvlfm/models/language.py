@@ -1,73 +1,69 @@
-"""A frozen Hugging Face causal language model with adapters, run packed or from our cache."""
+"""A frozen causal language model with its trainable additions, run packed or from our cache."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
-from medvlfm.config import AdapterConfig
+from medvlfm.config import ModelConfig
 from medvlfm.models.adapters import Adapter
 from medvlfm.models.cache import BeamCache
-from medvlfm.runtime.attention import Packing, Scoring, attend_packed
+from medvlfm.models.forward_pass import ATTENTION_NAME, Pass
+from medvlfm.runtime.attention import Packing
 from medvlfm.runtime.blocks import repeated_blocks
 
-ATTENTION_NAME = "medvlfm"
+Keywords = dict[str, Any]
 
 
-class _Pass(NamedTuple):
-    """What one forward pass carries, as a keyword, to every block and attention layer."""
-
-    layout: Packing | BeamCache
-    is_visual: Tensor | None
-    kernel: str
-
-
-def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    medvlfm_pass: _Pass,
-    scaling: float | None = None,
-    dropout: float = 0.0,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    scoring = Scoring(scaling or query.shape[-1] ** -0.5, dropout, sliding_window, softcap)
-    layout = medvlfm_pass.layout
-    if isinstance(layout, BeamCache):
-        return layout.attend(module.layer_idx, query, key, value, scoring).transpose(1, 2).contiguous(), None
-    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    return attend_packed(medvlfm_pass.kernel, query, key, value, layout, scoring)[None], None
+def key_value_shape(config: Any) -> tuple[int, int]:
+    """The heads and head width of one layer's keys."""
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return getattr(config, "num_key_value_heads", None) or heads, width
 
 
-AttentionInterface.register(ATTENTION_NAME, _attention)
-
-
-def _adapt(adapter: Adapter, _block: nn.Module, _args: Any, keywords: dict[str, Any], output: Any) -> Any:
+def _adapt(adapter: Adapter, _block: nn.Module, _args: Any, keywords: Keywords, output: Any) -> Any:
     is_visual = keywords["medvlfm_pass"].is_visual
     if isinstance(output, tuple):
         return adapter(output[0], is_visual), *output[1:]
     return adapter(output, is_visual)
 
 
-class LanguageModel(nn.Module):
-    def __init__(self, network: Any, adapters: AdapterConfig, kernel: str) -> None:
+def _select_memory(layer: int, _block: nn.Module, args: Any, keywords: Keywords) -> tuple[Any, Keywords]:
+    whole = keywords["medvlfm_pass"]
+    return args, keywords | {"medvlfm_pass": whole._replace(memory=whole.memory[layer])}
+
+
+class _PrefixTuning(nn.Module):
+    """P-Tuning v2: learned keys and values at each layer. All tokens see them, and they take no position."""
+
+    def __init__(self, config: ModelConfig, layers: int, heads: int, width: int) -> None:
         super().__init__()
-        self.network, self.kernel = network.requires_grad_(False), kernel
+        self.table = nn.Parameter(torch.randn(layers, 2, heads, config.prefix_tuning.tokens, width))
+        self.dropout = nn.Dropout(config.prefix_tuning.dropout)
+
+    def forward(self) -> Tensor:
+        return self.dropout(self.table)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, network: Any, config: ModelConfig, kernel: str, context: int) -> None:
+        super().__init__()
+        self.network, self.kernel, self.context = network.requires_grad_(False), kernel, context
         network.set_attn_implementation(ATTENTION_NAME)
-        for weight in self.embedding_weights().values():
-            weight.requires_grad_(True)
         self.width: int = network.get_input_embeddings().weight.shape[1]
+        blocks = repeated_blocks(network)
         self.adapters = nn.ModuleDict()
-        for number, block in enumerate(repeated_blocks(network)):
-            if adapters.kind != "none" and number % adapters.every == 0:
-                adapter = self.adapters[str(number)] = Adapter(adapters, network.config.hidden_size)
+        for number, block in enumerate(blocks):
+            if config.adapters.kind != "none" and number % config.adapters.every == 0:
+                adapter = self.adapters[str(number)] = Adapter(config.adapters, network.config.hidden_size)
                 block.register_forward_hook(partial(_adapt, adapter), with_kwargs=True)
+        self.prefix_tuning = None
+        if config.prefix_tuning.tokens:
+            self.prefix_tuning = _PrefixTuning(config, len(blocks), *key_value_shape(network.config))
+            for number, block in enumerate(blocks):
+                block.register_forward_pre_hook(partial(_select_memory, number), with_kwargs=True)
 
     def embedding_weights(self) -> dict[str, nn.Parameter]:
         """Under names of our own, so that checkpoints outlive a renaming in transformers."""
@@ -79,7 +75,8 @@ class LanguageModel(nn.Module):
         return self.network.get_output_embeddings().weight
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.network.get_input_embeddings()(tokens)
+        # Past the hooks: in a sharded model they must fire alike on all ranks, and this weight is whole.
+        return self.network.get_input_embeddings().forward(tokens)
 
     def forward(self, embeddings: Tensor, packing: Packing, is_visual: Tensor, scored: Tensor) -> Tensor:
         """Logits at the `scored` places of packed [tokens, width] embeddings."""
@@ -95,13 +92,20 @@ class LanguageModel(nn.Module):
         cache.advance(parents)
         return self._logits(self.embed(tokens), cache, None, tokens.shape[1])
 
+    @torch.no_grad()
+    def idle_pass(self) -> None:
+        """The least work that takes part in a sharded model's collectives."""
+        token = torch.zeros(1, 1, dtype=torch.long, device=self.head_weight.device)
+        self.prefill(self.embed(token), token[0].bool(), 1, 0)
+
     def _logits(
         self, embeddings: Tensor, layout: Packing | BeamCache, is_visual: Tensor | None, scored: Tensor | int
     ) -> Tensor:
+        memory = self.prefix_tuning() if self.prefix_tuning else None
         return self.network(
             inputs_embeds=embeddings,
             position_ids=layout.positions[None],
             use_cache=False,
             logits_to_keep=scored,
-            medvlfm_pass=_Pass(layout, is_visual, self.kernel),
+            medvlfm_pass=Pass(layout, is_visual, self.kernel, self.context, memory),
         ).logits

@@ -1,4 +1,4 @@
-"""Frozen vision towers, and the fusion of their features."""
+"""Vision towers, and the fusion of their features."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,32 +8,54 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from medvlfm.config import TowerConfig
+
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+
 
 class Tower(nn.Module, ABC):
-    """A frozen encoder with its own resolution and normalisation. A library's subclass gives `encode`."""
+    """An encoder with its own resolution and normalisation. A library's subclass gives `encode`."""
 
     mean: Tensor
     std: Tensor
+    output_shape: tuple[int, int]
 
-    def __init__(self, network: nn.Module, size: int, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(
+        self, network: nn.Module, config: TowerConfig, mean: Sequence[float], std: Sequence[float]
+    ) -> None:
+        """`mean` and `std` are the network's own; the recipe's come first."""
         super().__init__()
-        self.network, self.size = network.requires_grad_(False).eval(), size
-        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+        self.network = network.requires_grad_(False).eval()
+        self.size, self.class_token, self.trains = config.size, config.class_token, config.lr_scale > 0
+        self._dtype = next(network.parameters()).dtype
+        self.register_buffer("mean", torch.tensor(config.mean or mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(config.std or std).view(-1, 1, 1), persistent=False)
 
     @abstractmethod
     def encode(self, images: Tensor) -> Tensor:
-        """Normalised images to [batch, patches, width]: a square grid, row by row, with no class token."""
+        """Normalised images to [batch, tokens, width]: any class token, then a square grid row by row."""
+
+    def measure_output(self) -> None:
+        _, tokens, width = self(self.mean.new_zeros(1, 3, self.size, self.size)).shape
+        self.output_shape = tokens, width
+
+    def compute_in(self, dtype: torch.dtype) -> None:
+        """For a tower that trains: it loads in fp32, and its weights later arrive in this precision."""
+        if dtype != self._dtype:
+            self._dtype = dtype
+            for buffer in self.network.buffers():
+                buffer.data = buffer.to(dtype) if buffer.is_floating_point() else buffer
 
     def train(self, mode: bool = True) -> "Tower":
-        """Dropout and batch statistics stay off while the rest of the model trains."""
+        """Dropout and batch statistics stay off, even in a tower that trains."""
         return super().train(False)
 
     def forward(self, images: Tensor) -> Tensor:
         """`images` is float [batch, 3, height, width], from 0 to 1."""
         if images.shape[-1] != self.size:
             images = F.interpolate(images, (self.size, self.size), mode="bilinear", antialias=True)
-        return self.encode(((images - self.mean) / self.std).to(next(self.network.parameters()).dtype))
+        return self.encode(((images - self.mean) / self.std).to(self._dtype))
 
 
 def resampling_matrix(source: int, target: int) -> Tensor:

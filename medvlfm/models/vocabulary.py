@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -11,17 +12,30 @@ from medvlfm.config import DataConfig
 END_OF_TEXT = "<|endoftext|>"
 
 
+LAVIS_SYMBOLS, LAVIS_WORDS = str.maketrans(dict.fromkeys('.!"()*#:;~', " ")), 50
+
+
 def tidy(caption: str, config: DataConfig) -> str:
-    text = " ".join(caption.split())
-    return text.lower() if config.lowercase else text
+    words = (
+        caption.translate(LAVIS_SYMBOLS).split()[:LAVIS_WORDS] if config.lavis_cleaning else caption.split()
+    )
+    return " ".join(words).lower() if config.lowercase else " ".join(words)
 
 
+@dataclass(frozen=True)
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer, start: int, stop: int) -> None:
-        self._tokenizer, self.start, self.stop = tokenizer, start, stop
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        tokenizer.encode_special_tokens = True  # A caption that spells out a special token stays text.
+    tokenizer: Tokenizer
+    start: int
+    stop: int
+    # Of the embedding table, which may have more than there are tokens.
+    rows: int
+    # ChatGLM's [gMASK], which closes the prompt.
+    marker: int | None = None
+
+    def __post_init__(self) -> None:
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        self.tokenizer.encode_special_tokens = True  # A caption that spells out a special token stays text.
 
     @classmethod
     def learn(cls, captions: Iterable[str], size: int) -> "Vocabulary":
@@ -38,33 +52,36 @@ class Vocabulary:
         )
         tokenizer.train_from_iterator(captions, trainer)
         end = tokenizer.get_vocab()[END_OF_TEXT]
-        return cls(tokenizer, end, end)
+        return cls(tokenizer, end, end, tokenizer.get_vocab_size())
 
     @classmethod
     def from_json(cls, text: str) -> "Vocabulary":
         fields = json.loads(text)
-        return cls(Tokenizer.from_str(json.dumps(fields["tokenizer"])), fields["start"], fields["stop"])
+        return cls(**fields | {"tokenizer": Tokenizer.from_str(json.dumps(fields["tokenizer"]))})
 
     def to_json(self) -> str:
-        tokenizer = json.loads(self._tokenizer.to_str())
-        return json.dumps({"start": self.start, "stop": self.stop, "tokenizer": tokenizer})
+        return json.dumps(vars(self) | {"tokenizer": json.loads(self.tokenizer.to_str())})
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The tokenizer's own pickle forgets `encode_special_tokens`.
-        return Vocabulary, (self._tokenizer, self.start, self.stop)
+        return Vocabulary, tuple(vars(self).values())
 
-    def __len__(self) -> int:
-        return self._tokenizer.get_vocab_size()
+    def opening(self, prompt: str) -> list[int]:
+        """The tokens between the image and the caption."""
+        if self.marker is None:
+            return [self.start, *self.encode(prompt)]
+        return [*self.encode(prompt), self.marker, self.start]
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def spell(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(tokens))
+        return self.tokenizer.decode(list(tokens))
 
     def encode_caption(self, caption: str, config: DataConfig) -> list[int]:
-        """With start and stop. A caption that is cut loses its stop: it did not end there."""
-        return [self.start, *self.encode(tidy(caption, config)), self.stop][: config.max_tokens]
+        """With its opening and stop. A caption that is cut loses its stop: it did not end there."""
+        tokens = [*self.opening(config.prompt), *self.encode(tidy(caption, config)), self.stop]
+        return tokens[: config.max_tokens]
 
     def decode_caption(self, tokens: Sequence[int]) -> str:
         return " ".join(self.spell([token for token in tokens if token != self.stop]).split())

@@ -1,5 +1,6 @@
 """Reads recipes: a built-in name or a YAML file, what it extends, then KEY=VALUE overrides."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from medvlfm.errors import UserError, suggest
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
 # Frozen parts are recognised by their content, so the names that locate them may change.
-_PART_NAME = r"model\.(llm|towers\.\d+)\.name"
+_PART_NAME = r"model\.(llm|towers\.\d+)\.(name|revision)"
 _FREE_ON_RESUME = re.compile(rf"runtime\..*|train\.save_every|{_PART_NAME}")
 _FREE_AFTER_TRAINING = re.compile(rf"(runtime|decode)\..*|{_PART_NAME}")
 
@@ -115,7 +116,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         slot = _slot(node, part, key)
         node = node[slot]
     slot = _slot(node, last, key)
-    node[slot] = _parse(text, override)
+    node[slot] = text if last == "prompt" else _parse(text, override)  # A prompt's colon is not YAML.
 
 
 def _slot(node: Any, part: str, key: str) -> str | int:
@@ -176,8 +177,11 @@ def _changes(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
 def _with_absolute_paths(recipe: Recipe) -> Recipe:
     """A run must find its local models from any working directory."""
     tree = recipe.model_dump()
-    for part in (tree["model"]["llm"], *tree["model"]["towers"]):
-        folder = Path(part["name"]).expanduser()
-        if any(folder.glob("*config.json")):
-            part["name"] = str(folder.absolute())
+    model = tree["model"]
+    places = [(part, "name") for part in (model["llm"], *model["towers"])]
+    for section, key in (*places, (model["llm"], "vocabulary"), (model["qformer"], "init_from")):
+        if section[key]:
+            path = Path(section[key]).expanduser()
+            if path.is_file() or any(path.glob("*config.json")) or section[key].startswith((".", "~")):
+                section[key] = os.path.abspath(path)  # noqa: PTH100  `resolve` would follow the hub cache's links.
     return Recipe.model_validate(tree)

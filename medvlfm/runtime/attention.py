@@ -18,6 +18,14 @@ class Scoring(NamedTuple):
     dropout: float = 0.0
     window: int | None = None
     cap: float | None = None
+    # This many tokens at the start of a sequence all see each other.
+    context: int = 0
+    # Further keys and values that every token sees: [2, heads, slots, width].
+    memory: Tensor | None = None
+
+    @property
+    def beyond_flash(self) -> bool:
+        return self.context > 0 or self.memory is not None
 
 
 class Packing(NamedTuple):
@@ -35,17 +43,22 @@ class Packing(NamedTuple):
         return cls(bounds.int(), torch.arange(len(owners)) - bounds[owners], owners, int(lengths.max()))
 
 
-def causal_mask(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
+def causal_mask(query_positions: Tensor, key_positions: Tensor, scoring: Scoring) -> Tensor:
     distance = query_positions[..., :, None] - key_positions[..., None, :]
-    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+    visible = (distance >= 0) | (key_positions < scoring.context)
+    return visible if scoring.window is None else visible & (distance < scoring.window)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
     """Attention on [batch, heads, tokens, width]. Without a mask it is causal."""
     groups = query.shape[1] // key.shape[1]
-    if mask is None and (scoring.window is not None or scoring.cap is not None):
+    if mask is None and (scoring.window is not None or scoring.cap is not None or scoring.beyond_flash):
         positions = torch.arange(query.shape[2], device=query.device)
-        mask = causal_mask(positions, positions, scoring.window)
+        mask = causal_mask(positions, positions, scoring)
+    if mask is not None and scoring.memory is not None:
+        extra_keys, extra_values = scoring.memory[:, None].expand(-1, len(key), -1, -1, -1)
+        key, value = torch.cat([extra_keys, key], 2), torch.cat([extra_values, value], 2)
+        mask = F.pad(mask, (extra_keys.shape[2], 0), value=True)
     if scoring.cap is None:
         return F.scaled_dot_product_attention(
             query, key, value, mask, scoring.dropout, mask is None, scale=scoring.scale, enable_gqa=groups > 1
@@ -85,7 +98,7 @@ def _flash_window(scoring: Scoring) -> tuple[int, int]:
 
 def _varlen(query: Tensor, key: Tensor, value: Tensor, packing: Packing, scoring: Scoring) -> Tensor:
     width = query.shape[-1]
-    if scoring.dropout or scoring.cap is not None or width % 8 or width > 256:  # Beyond this kernel.
+    if scoring.dropout or scoring.cap is not None or scoring.beyond_flash or width % 8 or width > 256:
         return _sdpa(query, key, value, packing, scoring)
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
@@ -108,6 +121,8 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, packing: Packing, scoring
 def _flash_attn(query: Tensor, key: Tensor, value: Tensor, packing: Packing, scoring: Scoring) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
+    if scoring.beyond_flash:
+        return _sdpa(query, key, value, packing, scoring)
     return flash_attn_varlen_func(
         query,
         key,

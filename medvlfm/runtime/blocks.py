@@ -1,9 +1,17 @@
-"""Finds a network's repeated blocks, and compiles them."""
+"""Finds a network's repeated blocks, to compile or recompute them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def size_of(module: nn.Module) -> int:
+    """A sharded weight looks empty, and keeps its true size apart."""
+    return sum(getattr(weight, "ds_numel", weight.numel()) for weight in module.parameters())
 
 
 def stacks(network: nn.Module) -> list[nn.ModuleList | nn.Sequential]:
@@ -12,7 +20,7 @@ def stacks(network: nn.Module) -> list[nn.ModuleList | nn.Sequential]:
 
 def repeated_blocks(network: nn.Module) -> nn.ModuleList | nn.Sequential:
     """The stack that holds most of the weights, whatever the architecture calls it."""
-    return max(stacks(network), key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
+    return max(stacks(network), key=size_of)
 
 
 def compile_blocks(blocks: Iterable[nn.Module]) -> None:
@@ -22,3 +30,16 @@ def compile_blocks(blocks: Iterable[nn.Module]) -> None:
     for block in blocks:
         # Hooks stay outside: compiled code is not guarded on them, and only some blocks have an adapter.
         block.forward = torch.compile(block.forward)
+
+
+def recompute_blocks(blocks: Iterable[nn.Module]) -> None:
+    """Activation checkpointing. It must wrap compiled code, not sit inside it."""
+    for block in blocks:
+        block.forward = partial(_recomputed, block.forward)
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **keywords)
+    # The reentrant form gives no gradient to a block whose input has none.
+    return checkpoint(partial(forward, **keywords), *args, use_reentrant=False)

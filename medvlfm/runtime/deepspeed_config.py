@@ -38,7 +38,7 @@ def read_deepspeed_config(source: str) -> dict[str, Any]:
     if owned := [key for key in SET_BY_RECIPE if key in config]:
         raise UserError(f"{path} sets {', '.join(owned)}, which the recipe decides. Remove those keys.")
     if offloaded := [key for key in zero if key.startswith("offload_")]:
-        raise UserError(f"{path} sets {', '.join(offloaded)}, but offload is not supported. Remove it.")
+        raise UserError(f"{path} sets {', '.join(offloaded)}. Remove it, and use runtime.placement=offload.")
     # A weight that stayed gathered would keep its old values after a restore.
     zero["stage3_param_persistence_threshold"] = 0
     return config

@@ -23,11 +23,24 @@ class Execution:
     attention: str
     compile: bool
     workers: int
+    # `loading.placement` chooses these, once the model's size is known.
+    placement: str = "whole"
+    checkpointing: bool = False
+    micro_batch: int = 1
+    caption_batch: int = 1
+
+    @property
+    def sharded(self) -> bool:
+        return self.placement != "whole"
 
     def __str__(self) -> str:
         precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
         blocks = "compiled" if self.compile else "eager"
-        return f"{self.device.type}, {precision}, {self.attention} attention, {blocks} blocks"
+        recomputed = ", activation checkpointing" if self.checkpointing else ""
+        return (
+            f"{self.device.type}, {precision}, {self.attention} attention, {blocks} blocks, "
+            f"placement {self.placement}{recomputed}"
+        )
 
 
 def plan_execution(config: RuntimeConfig, ranks: Ranks) -> Execution:
@@ -61,6 +74,13 @@ def explaining_memory(batch_key: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise UserError(f"The GPU ran out of memory. Lower {batch_key}, and run the command again.") from None
+
+
+def device_memory(device: torch.device, ranks: Ranks) -> float:
+    """In bytes. CPU ranks share their machine's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total / ranks.local_size
 
 
 def memory_gib(device: torch.device) -> float:

@@ -4,40 +4,21 @@ The engine owns those weights and lends the model a copy for each forward pass. 
 DeepSpeed's module tree, so its frozen weights are never partitioned, gathered or hooked.
 """
 
-import logging
 import math
-import os
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from medvlfm.runtime.deepspeed_setup import import_deepspeed
 from medvlfm.runtime.device import Execution, explaining_memory
 from medvlfm.runtime.flat import FlatLayout, ParameterGroup
-from medvlfm.runtime.ranks import Ranks, start_process_group
+from medvlfm.runtime.ranks import Ranks
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-def _import_deepspeed(device: torch.device) -> ModuleType:
-    os.environ.setdefault("DS_ACCELERATOR", device.type)
-    os.environ.setdefault("LOCAL_RANK", "0")
-    import deepspeed
-
-    deepspeed.utils.logger.setLevel(logging.ERROR)
-    # DeepSpeed calls these collectives by their older names, and would warn at every step.
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    if device.type == "cpu":
-        # This op takes a minute to build on first use, and leaves files in shared memory.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    if not torch.distributed.is_initialized():
-        start_process_group(store=torch.distributed.HashStore(), rank=0, world_size=1)
-    return deepspeed
 
 
 class _Lender(nn.Module):
@@ -52,8 +33,9 @@ class _Lender(nn.Module):
         # A tied weight has several places.
         self._places: dict[str, list[tuple[nn.Module, str]]] = defaultdict(list)
         for module in model.modules():
-            for attribute, weight in list(module.named_parameters(recurse=False)):
-                if weight in names:
+            # A sharded language model holds its embeddings as plain attributes.
+            for attribute, weight in [*module.named_parameters(recurse=False), *vars(module).items()]:
+                if isinstance(weight, nn.Parameter) and weight in names:
                     self._places[names[weight]].append((module, attribute))
                     delattr(module, attribute)
 
@@ -88,7 +70,7 @@ class Engine:
         execution: Execution,
         ranks: Ranks,
     ) -> None:
-        self._deepspeed = _import_deepspeed(execution.device)
+        self._deepspeed = import_deepspeed(execution.device)
         self._ranks, self._accumulation = ranks, accumulation
         self._lender = _Lender(model, groups)
         self._flats: list[Any] = list(self._lender.parameters())

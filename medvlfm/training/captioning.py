@@ -25,7 +25,7 @@ EXAMPLES_SHOWN = 8
 
 def _collate(recipe: Recipe, vocabulary: Vocabulary, samples: MicroBatch) -> Batch:
     captions = [vocabulary.encode_caption(caption, recipe.data) for caption in samples.captions]
-    text = PackedText.of(captions, recipe.model.qformer.queries)
+    text = PackedText.of(captions, recipe.model.qformer.queries, len(vocabulary.opening(recipe.data.prompt)))
     return Batch((torch.from_numpy(samples.pixels), text), 0 if samples.idle else len(text.targets))
 
 
@@ -46,6 +46,7 @@ class CaptioningTask:
     def parameter_groups(self) -> list[ParameterGroup]:
         train = self.recipe.train
         scales = {"qformer": train.qformer_lr_scale, "adapters": 1.0, "embeddings": train.embedding_lr_scale}
+        scales |= {f"tower{number}": tower.lr_scale for number, tower in enumerate(self.recipe.model.towers)}
         groups = []
         for part, weights in self.model.trainable_parts().items():
             matrices = {name: weight for name, weight in weights.items() if weight.dim() > 1}

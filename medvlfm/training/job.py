@@ -7,17 +7,21 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from medvlfm.checkpoints.run import Run
-from medvlfm.checkpoints.store import Progress
+from medvlfm.checkpoints.store import Checkpoint, Progress
 from medvlfm.config import Recipe
 from medvlfm.console import say
 from medvlfm.data.inputs import split_inputs
 from medvlfm.data.shards import Split, open_split
 from medvlfm.data.stream import Stream
 from medvlfm.evaluation.scoring import Evaluator
-from medvlfm.loading.language import new_vocabulary
-from medvlfm.loading.model import build_model, frozen_identity
+from medvlfm.loading.bert import start_from_bert
+from medvlfm.loading.model import build_model, fetch_parts, frozen_identity
+from medvlfm.loading.placement import place
+from medvlfm.loading.vocabularies import new_vocabulary
+from medvlfm.models.captioner import CaptionModel
+from medvlfm.models.vocabulary import Vocabulary
 from medvlfm.runtime.deepspeed_config import read_deepspeed_config
-from medvlfm.runtime.device import plan_execution
+from medvlfm.runtime.device import Execution
 from medvlfm.runtime.engine import Engine
 from medvlfm.runtime.ranks import Ranks
 from medvlfm.training.captioning import CaptioningTask
@@ -31,12 +35,12 @@ def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
     run = Run(out)
     evaluator = Evaluator([*recipe.train.metrics, recipe.train.select_by], ranks)
     with ranks.together():
-        execution = plan_execution(recipe.runtime, ranks)
         deepspeed_config = read_deepspeed_config(recipe.runtime.deepspeed)
         splits = [open_split(data, name) for name in recipe.data.train_splits]
-        stream = Stream(splits, recipe, ranks.rank, ranks.size)
         valid = open_split(data, recipe.data.valid_split) if recipe.data.valid_split else None
         data_identity = _data_identity(splits, valid)
+    execution = place(recipe, ranks, training=True)
+    stream = Stream(splits, recipe, execution.micro_batch, ranks.rank, ranks.size)
     total = total_steps(recipe.train, stream.steps_per_epoch)
 
     with ExitStack() as resources:
@@ -48,17 +52,17 @@ def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
             ranks.on_first(lambda: run.write_status("finished", **_summary(last.manifest, total)))
             say(f"{out} has already finished its {total:,} steps.")
             return
+        say(f"ZeRO-3 on {ranks.size} × {execution}, micro-batches of {execution.micro_batch}.")
+        with ranks.together():
+            fetch_parts(recipe, new_run=last is None)
         vocabulary = ranks.on_first(
             lambda: run.read_vocabulary() if last else new_vocabulary(recipe, stream.captions())
         )
         with ranks.together():
-            model = build_model(recipe, vocabulary, execution)
-            state = Progress(step=0, frozen=frozen_identity(model), data=data_identity)
-            if last:
-                last.check_fits(state.frozen, model.trainable_shapes())
-                state = Progress(**dict(last.manifest))
-        trainable = sum(weight.numel() for weight in model.trainable_weights().values())
-        say(f"ZeRO-3 on {ranks.size} × {execution}; {trainable:,} trainable parameters.")
+            model, frozen = _load_model(recipe, vocabulary, execution, last)
+        state = (
+            Progress(**dict(last.manifest)) if last else Progress(step=0, frozen=frozen, data=data_identity)
+        )
 
         task = CaptioningTask(
             model, vocabulary, recipe, execution, split_inputs(valid) if valid else [], evaluator, ranks
@@ -75,8 +79,6 @@ def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
         if last:
             engine.restore(state.step, last.read)
             say(f"Resuming after step {state.step:,} of {total:,}.")
-        if execution.compile:
-            model.compile_blocks()
 
         logs = None
         with ranks.together():
@@ -91,6 +93,26 @@ def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
     best = state.best
     verdict = f" The best is step {best.step:,}, with {best.metric} {best.score:.4f}." if best else ""
     say(f"Finished {total:,} steps in {out}.{verdict}")
+
+
+def _load_model(
+    recipe: Recipe, vocabulary: Vocabulary, execution: Execution, last: Checkpoint | None
+) -> tuple[CaptionModel, dict[str, str]]:
+    """The model, ready to train, and the identity of its frozen parts."""
+    model = build_model(recipe, vocabulary, execution)
+    frozen = frozen_identity(model)
+    if last:
+        last.check_fits(frozen, model.trainable_shapes())
+    elif recipe.model.qformer.init_from:
+        start_from_bert(model.qformer, recipe.model.qformer.init_from)
+    if execution.compile:
+        model.compile_blocks()
+    if execution.checkpointing:
+        model.recompute_blocks()
+    say(f"{sum(weight.numel() for weight in model.trainable_weights().values()):,} parameters train.")
+    if random := [key for key, part in recipe.model.parts.items() if part.weights == "random"]:
+        say(f"As the recipe asks, these have random weights: {', '.join(random)}.")
+    return model, frozen
 
 
 def _data_identity(splits: list[Split], valid: Split | None) -> str:

@@ -33,7 +33,10 @@ def test_the_order_follows_seed_and_epoch_and_reads_few_shards_at_a_time():
 
 
 def delivered(splits, recipe, step, ranks):
-    shares = [Stream(splits, recipe, rank, ranks).micro_batches(step) for rank in range(ranks)]
+    shares = [
+        Stream(splits, recipe, recipe.runtime.micro_batch, rank, ranks).micro_batches(step)
+        for rank in range(ranks)
+    ]
     assert len(set(map(len, shares))) == 1
     batches = [batch for share in shares for batch in share if not batch.idle]
     assert all(len(batch.ids) <= recipe.runtime.micro_batch for batch in batches)

@@ -43,8 +43,10 @@ def generate(plain, prefix, config):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)
 def test_it_equals_generate_token_for_token(name, device):
-    options = LANGUAGE_MODELS[name] | {"vocab_size": 24, "tie_word_embeddings": False}
-    model = tiny_model(with_llm(tiny_recipe(), name=name, weights="random", options=options)).to(device)
+    options = LANGUAGE_MODELS[name] | {"tie_word_embeddings": False}
+    model = tiny_model(with_llm(tiny_recipe(), name=name, weights="random", options=options), rows=24).to(
+        device
+    )
     plain, rng, lengths = plain_copy(model), random.Random(name), set()
     is_visual = torch.arange(5, device=device) < 4
     for config in [DecodeConfig(), *(random_settings(rng) for _ in range(12))]:
@@ -60,7 +62,7 @@ def test_a_bonus_is_earned_once_and_by_its_own_image():
     config = DecodeConfig(min_new_tokens=0, max_new_tokens=6, repetition_penalty=1, length_penalty=0)
     bonus = torch.zeros(3, 257)
     bonus[0, STOP], bonus[1, 50], bonus[2, 60] = 1000, 1000, 1000
-    prefix, is_visual = model.prompt(model.visual_tokens(random_pixels(3)), 0)
+    prefix, is_visual = model.prompt(model.visual_tokens(random_pixels(3)), [0])
     left_early, second, third = beam_search(model.llm, prefix, is_visual, STOP, config, bonus)
     assert left_early == [STOP]
     assert ({50, 60} & set(second), {50, 60} & set(third)) == ({50}, {60})

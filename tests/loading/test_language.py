@@ -2,12 +2,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-import transformers
+from safetensors.torch import load_file, save_file
 
 from medvlfm.errors import UserError
-from medvlfm.loading.language import load_network, new_vocabulary
+from medvlfm.loading.language import load_network
 from medvlfm.loading.model import frozen_identity
-from medvlfm.models.vocabulary import END_OF_TEXT, Vocabulary
+from medvlfm.loading.vocabularies import new_vocabulary
+from medvlfm.models.vocabulary import Vocabulary
+from medvlfm.runtime.blocks import repeated_blocks
+from tests.checkpoint_files import save_language_model
 from tests.plain import LANGUAGE_MODELS
 from tests.support import CPU, tiny_model, tiny_recipe, with_llm
 
@@ -17,16 +20,7 @@ ORIGINAL = Vocabulary.learn(["the pleura"] * 2, 300)
 @pytest.fixture(params=["gpt2", "llama"])
 def saved(request, tmp_path):
     """A pretrained model's folder; GPT-2's head is tied and Llama's is not."""
-    options = LANGUAGE_MODELS[request.param] | {"vocab_size": len(ORIGINAL)}
-    network = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(request.param, **options)
-    )
-    network.save_pretrained(tmp_path)
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=ORIGINAL._tokenizer, eos_token=END_OF_TEXT
-    )
-    tokenizer.save_pretrained(tmp_path)
-    return network, tmp_path
+    return save_language_model(tmp_path, request.param, LANGUAGE_MODELS[request.param], ORIGINAL), tmp_path
 
 
 def test_a_folder_loads_with_its_own_weights_and_tokenizer(saved):
@@ -34,21 +28,19 @@ def test_a_folder_loads_with_its_own_weights_and_tokenizer(saved):
     recipe = with_llm(tiny_recipe(), name=str(folder))
     vocabulary = new_vocabulary(recipe, [])
     assert vocabulary.encode("the pleural space") == ORIGINAL.encode("the pleural space")
-    torch.testing.assert_close(
-        load_network(recipe, vocabulary, torch.float32).state_dict(), network.state_dict()
-    )
+    torch.testing.assert_close(load_network(recipe, vocabulary, CPU).state_dict(), network.state_dict())
 
 
 def test_a_learned_token_starts_as_the_mean_of_its_pieces(saved):
     network, folder = saved
     recipe = with_llm(tiny_recipe(), name=str(folder), learn_vocabulary=300)
     vocabulary = new_vocabulary(recipe, ["Pleural effusion"] * 2)
-    loaded = load_network(recipe, vocabulary, torch.float32)
+    loaded = load_network(recipe, vocabulary, CPU)
     (token,), pieces = vocabulary.encode("pleural"), ORIGINAL.encode(" pleural")
     assert len(pieces) == 2
     for table in ("get_input_embeddings", "get_output_embeddings"):
         new, old = getattr(loaded, table)().weight, getattr(network, table)().weight
-        assert len(new) == len(vocabulary)
+        assert len(new) == vocabulary.rows
         torch.testing.assert_close(new[token], old[pieces].mean(0))
 
 
@@ -56,7 +48,7 @@ def test_a_folder_without_a_tokenizer_is_refused(saved):
     _, folder = saved
     for file in folder.glob("tokenizer*"):
         file.unlink()
-    with pytest.raises(UserError, match=r"model.llm: cannot load"):
+    with pytest.raises(UserError, match=r"model.llm: .* has no tokenizer.json"):
         new_vocabulary(with_llm(tiny_recipe(), name=str(folder)), [])
 
 
@@ -100,3 +92,25 @@ def test_the_identity_covers_every_stage_of_a_convolutional_tower(name):
 def test_a_wrong_language_model_is_explained(override):
     with pytest.raises(UserError, match=r"model.llm: "):
         tiny_model(tiny_recipe("model.llm.options={}", f"model.llm.{override}"))
+
+
+def test_another_models_vocabulary_gets_new_tied_embeddings(saved):
+    network, folder = saved
+    recipe = with_llm(tiny_recipe(), name=str(folder), vocabulary=str(folder))
+    loaded = load_network(recipe, replace(new_vocabulary(recipe, []), rows=900), CPU)
+    table = loaded.get_input_embeddings().weight
+    assert loaded.get_output_embeddings().weight is table
+    assert (len(table), table.std().item()) == (900, pytest.approx(0.02, rel=0.05))
+    torch.testing.assert_close(repeated_blocks(loaded).state_dict(), repeated_blocks(network).state_dict())
+
+
+def test_a_misshapen_weight_stops_the_load(saved):
+    _, folder = saved
+    file = next(
+        file for file in folder.glob("*.safetensors") if any("mlp" in name for name in load_file(file))
+    )
+    weights = load_file(file)
+    name = next(name for name in weights if "mlp" in name)
+    save_file(weights | {name: weights[name][:-1].clone()}, file)
+    with pytest.raises(UserError, match=f"holds {name} as"):
+        tiny_model(with_llm(tiny_recipe(), name=str(folder)))

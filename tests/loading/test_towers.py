@@ -12,12 +12,16 @@ from timm.models._hub import save_for_hf
 
 from medvlfm.config import TowerConfig
 from medvlfm.errors import UserError
-from medvlfm.loading.towers import load_tower
+from medvlfm.loading.towers import loader
 from tests.support import random_pixels, tiny_model, tiny_recipe
 
 MEAN, STD = [0.1, 0.2, 0.3], [0.4, 0.5, 0.6]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
 VIT = SIZES | {"image_size": 32, "patch_size": 8, "intermediate_size": 48}
+
+
+def load_tower(config, dtype):
+    return loader(config).load(config, dtype)
 
 
 def check(library, folder, expected, size=32):
@@ -102,7 +106,8 @@ def test_open_clip(tmp_path, vision, block):
     text = {"width": 16, "heads": 2, "layers": 1}
     config = {"embed_dim": 16, "vision_cfg": vision | {"image_size": 160}, "text_cfg": text}
     network = open_clip.CLIP(**config)
-    save_file(network.state_dict(), tmp_path / "open_clip_model.safetensors")
+    torch.save(network.state_dict(), tmp_path / "open_clip_pytorch_model.bin")
+    text["hf_model_name"] = "nobody/needs-this"  # As BiomedCLIP's, which would be another download.
     described = {"model_cfg": config, "preprocess_cfg": {"mean": MEAN, "std": STD}}
     (tmp_path / "open_clip_config.json").write_text(json.dumps(described))
     layer = network.visual.get_submodule(block)
@@ -131,10 +136,10 @@ def test_a_missing_weight_stops_the_load(tmp_path):
 @pytest.mark.parametrize(
     ("tower", "message"),
     [
-        ("{library: timm, name: no_such_net}", "model.towers.0: cannot load no_such_net"),
+        ("{library: timm, name: no_such_net}", "model.towers.0: timm has no pretrained model"),
         ("{library: timm, name: test_vit, weights: random, layer: -40}", "model.towers.0: cannot load"),
-        ("{library: open_clip, name: ViT-S-32}", "model.towers.0: cannot load ViT-S-32"),
-        ("{library: transformers, name: /no/such/folder}", "model.towers.0: cannot load /no/such/folder"),
+        ("{library: open_clip, name: /no/clip}", "model.towers.0: /no/clip does not exist"),
+        ("{library: transformers, name: /no/such/folder}", "model.towers.0: /no/such/folder does not exist"),
         (
             "{library: transformers, name: vit, weights: random, options: {patch: 4}}",
             "Did you mean patch_size",

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
+from transformers import DynamicCache
 
 from medvlfm.loading.model import build_model
 from medvlfm.models.captioner import PackedText
@@ -120,3 +121,38 @@ def test_the_word_loss_scores_each_token_against_its_own_image():
         for token in caption[1:]
     )
     torch.testing.assert_close(model.word_loss(visual, PackedText.of(captions, 4)), expected)
+
+
+def test_a_prompt_is_read_but_not_scored():
+    model, pixels, captions = tiny_model(family("llama")), random_pixels(2), random_captions(9, 6)
+    text = PackedText.of(captions, 4, opening=4)
+    ours = model.caption_loss(model.visual_tokens(pixels), text) / len(text.targets)
+    torch.testing.assert_close(ours, padded_loss(plain_copy(model), pixels, captions, opening=4))
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_prefix_tuning_equals_transformers_with_a_filled_cache():
+    model = tiny_model(family("llama", "model.prefix_tuning.tokens=3"))
+    pixels, (caption,) = random_pixels(1), random_captions(7)
+    plain, cache = plain_copy(model), DynamicCache()
+    for layer, (keys, values) in enumerate(model.llm.prefix_tuning.table):
+        cache.update(keys[None], values[None], layer)
+    inputs = torch.cat([model.visual_tokens(pixels), model.llm.embed(torch.tensor([caption[:-1]]))], 1)
+    logits = plain.llm.network(
+        inputs_embeds=inputs, position_ids=torch.arange(10)[None], past_key_values=cache
+    ).logits
+    expected = torch.nn.functional.cross_entropy(logits[0, 4:], torch.tensor(caption[1:]))
+    torch.testing.assert_close(packed_loss(model, pixels, [caption]), expected)
+
+
+def test_recomputed_blocks_give_every_weight_the_same_gradient():
+    recipe = family("gpt2", "model.prefix_tuning.tokens=2", "model.towers.0.lr_scale=0.1", dropout=0.1)
+    results = []
+    for recomputed in (False, True):
+        model = tiny_model(recipe).train()
+        if recomputed:
+            model.recompute_blocks()
+        found = gradients(model, packed_loss(model, random_pixels(2), random_captions(6, 9)))
+        results.append({name: gradient for name, gradient in found.items() if gradient is not None})
+    assert {name.partition(".")[0] for name in results[0]} >= {"towers", "adapters", "prefix_tuning"}
+    torch.testing.assert_close(*results)

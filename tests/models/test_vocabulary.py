@@ -4,7 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from medvlfm.config import DataConfig
-from medvlfm.models.vocabulary import Vocabulary
+from medvlfm.models.vocabulary import Vocabulary, tidy
 
 LEARNED = Vocabulary.learn(["left pleural effusion", "right pleural effusion"] * 2, 300)
 COPIES = [Vocabulary.from_json(LEARNED.to_json()), pickle.loads(pickle.dumps(LEARNED))]
@@ -23,3 +23,8 @@ def test_a_cut_caption_does_not_teach_the_model_to_stop():
     whole = LEARNED.encode_caption("left pleural effusion", DataConfig(max_tokens=5))
     assert (len(whole), whole[-1]) == (5, LEARNED.stop)
     assert LEARNED.encode_caption("left pleural effusion", DataConfig(max_tokens=4)) == whole[:4]
+
+
+def test_lavis_cleaning_drops_symbols_and_keeps_fifty_words():
+    cleaned = tidy('CT (axial): 2.5 cm, "left"!' + " x" * 60, DataConfig(lavis_cleaning=True))
+    assert cleaned == "ct axial 2 5 cm, left" + " x" * 44

@@ -10,7 +10,7 @@ from medvlfm.runtime.deepspeed_config import read_deepspeed_config
         ("{", "not a DeepSpeed ZeRO configuration"),
         ('{"zero_optimization": {"stage": 2}}', "stage to 3"),
         ('{"zero_optimization": {"stage": 3}, "scheduler": {}}', "sets scheduler, which the recipe decides"),
-        ('{"zero_optimization": {"stage": 3, "offload_param": {}}}', "offload is not supported"),
+        ('{"zero_optimization": {"stage": 3, "offload_param": {}}}', "use runtime.placement=offload"),
     ],
 )
 def test_a_file_that_would_change_the_result_is_refused(text, message, tmp_path):

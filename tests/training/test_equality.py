@@ -1,19 +1,17 @@
 """Real ZeRO-3 on 1, 2 and 3 ranks, against an ordinary PyTorch loop over padded batches."""
 
-import json
 import math
 
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from medvlfm.checkpoints.run import find_checkpoint
 from medvlfm.data.shards import open_split
 from medvlfm.data.stream import Stream
-from medvlfm.loading.language import new_vocabulary
 from medvlfm.loading.model import build_model
+from medvlfm.loading.vocabularies import new_vocabulary
 from tests.plain import padded_loss, plain_copy
-from tests.support import CPU, deepspeed, finish, start, tiny_recipe
+from tests.support import CPU, tiny_recipe
+from tests.training.jobs import final_weights, launch, logged, validation_captions
 
 STEPS = 8
 PLAIN = ["train.word_loss=0"]
@@ -42,10 +40,6 @@ LAUNCHES = {
 FP32_RUNS = [name for jobs in LAUNCHES.values() for name in jobs if not name.startswith(("dropout", "bf16"))]
 
 
-def launch(ranks, shards, folder, jobs, gpu=False):
-    finish(start(*deepspeed(ranks), "tests.training.jobs", shards, folder, json.dumps(jobs), gpu=gpu))
-
-
 @pytest.fixture(scope="module")
 def runs(shards, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
@@ -64,7 +58,7 @@ def rate(step):
 @pytest.fixture(scope="module")
 def reference(shards):
     recipe = tiny_recipe(*PLAIN)
-    stream = Stream([open_split(shards, "train")], recipe)
+    stream = Stream([open_split(shards, "train")], recipe, micro_batch=4)
     vocabulary = new_vocabulary(recipe, stream.captions())
     model = plain_copy(build_model(recipe, vocabulary, CPU))
     weights, scales = (
@@ -88,20 +82,6 @@ def reference(shards):
         schedule.step()
     assert max(norms) > 1, "clipping must come into play"
     return losses, norms, {name: weight.detach() for name, weight in weights.items()}
-
-
-def logged(run, key, file="log.jsonl"):
-    return [json.loads(line)[key] for line in (run / file).read_text().splitlines()]
-
-
-def validation_captions(run):
-    board = EventAccumulator(str(run / "tensorboard")).Reload()
-    return board.Tensors("valid/captions/text_summary")[-1].tensor_proto.string_val[0]
-
-
-def final_weights(run):
-    _, checkpoint = find_checkpoint(f"{run}@{STEPS}")
-    return {name: checkpoint.weight(name) for name in checkpoint.manifest.shapes}
 
 
 @pytest.mark.parametrize("name", FP32_RUNS)

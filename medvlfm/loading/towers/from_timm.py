@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from medvlfm.config import TowerConfig
+from medvlfm.errors import UserError
+from medvlfm.loading.sources import Source
 from medvlfm.models.vision import Tower
 
 
@@ -17,29 +19,48 @@ class TimmTower(Tower):
     network: Any
 
     def __init__(self, network: Any, config: TowerConfig, mean: Any, std: Any) -> None:
+        if not hasattr(network, "prune_intermediate_layers"):
+            raise UserError(f"timm gives no access to the layers of {config.name}. Choose another model.")
         (self._layer,) = network.prune_intermediate_layers([config.layer], prune_norm=True)
-        super().__init__(network, config.size, config.mean or mean, config.std or std)
+        super().__init__(network, config, mean, std)
 
     def encode(self, images: Tensor) -> Tensor:
-        (grid,) = self.network.forward_intermediates(
-            images, indices=[self._layer], stop_early=True, intermediates_only=True
-        )
+        wanted = {"indices": [self._layer], "stop_early": True, "intermediates_only": True}
+        if self.class_token:
+            ((patches, leading),) = self.network.forward_intermediates(
+                images, output_fmt="NLC", return_prefix_tokens=True, **wanted
+            )
+            return torch.cat([leading, patches], 1)
+        (grid,) = self.network.forward_intermediates(images, **wanted)
         return grid.flatten(2).transpose(1, 2)
 
 
-def with_scheme(name: str) -> str:
-    """timm and open_clip want a prefix that tells a folder from a hub id."""
-    if Path(name).is_absolute():
-        return f"local-dir:{name}"
-    return f"hf-hub:{name}" if "/" in name and ":" not in name else name
+def resize(network: Any, size: int) -> None:
+    if hasattr(network, "set_input_size"):
+        network.set_input_size(img_size=(size, size))
+
+
+def fetch(config: TowerConfig) -> tuple[str, Path | None]:
+    """The name that builds the architecture, and the file with its weights unless they are random."""
+    random = config.weights == "random"
+    if "/" in config.name:
+        source = Source.of(config)
+        return f"local-dir:{source.need('config.json').parent}", None if random else source.weight_files()[0]
+    if random:
+        return config.name, None
+    origin = timm.get_pretrained_cfg(config.name)
+    if origin is None or not origin.hf_hub_id:
+        raise UserError(f"timm has no pretrained model named {config.name}. See timm.list_pretrained().")
+    files = (origin.hf_hub_filename or "model.safetensors", "pytorch_model.bin")
+    return config.name, Source(origin.hf_hub_id, config.revision).need(*files)
 
 
 def load(config: TowerConfig, dtype: torch.dtype) -> Tower:
-    name = with_scheme(config.name)
-    network = timm.create_model(name, pretrained=config.weights == "pretrained", **config.options)
-    if not hasattr(network, "prune_intermediate_layers"):
-        raise ValueError("timm gives no access to this architecture's layers")
-    if hasattr(network, "set_input_size"):
-        network.set_input_size(img_size=(config.size, config.size))
+    name, file = fetch(config)
+    from_file = {"file": str(file), "custom_load": False} if file and "/" not in name else None
+    network = timm.create_model(
+        name, pretrained=bool(file), pretrained_cfg_overlay=from_file, **config.options
+    )
+    resize(network, config.size)
     defaults = network.pretrained_cfg
     return TimmTower(network.to(dtype), config, defaults["mean"], defaults["std"])

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModel, ImageProcessingMixin
+from transformers import AutoModel
 
 from medvlfm.config import TowerConfig
-from medvlfm.loading.sources import transformers_config, transformers_network
+from medvlfm.errors import UserError
+from medvlfm.loading.sources import Source
+from medvlfm.loading.transformers_models import build_network, fetch_network, read_config
 from medvlfm.models.vision import Tower
 from medvlfm.runtime.blocks import repeated_blocks
 
@@ -28,7 +30,7 @@ class TransformersTower(Tower):
             raise ValueError(f"layer is {config.layer}, but it has only {len(blocks)} blocks")
         del blocks[len(blocks) + config.layer + 1 :]
         blocks[-1].register_forward_hook(_leave)
-        super().__init__(network, config.size, mean, std)
+        super().__init__(network, config, mean, std)
         resized = getattr(network.config, "image_size", config.size) != config.size
         self._keywords = {"interpolate_pos_encoding": True} if resized else {}
 
@@ -40,15 +42,20 @@ class TransformersTower(Tower):
         if features.dim() == 4:
             return features.flatten(2).transpose(1, 2)
         # Class and register tokens come before the square of patches.
-        return features[:, -(math.isqrt(features.shape[1]) ** 2) :]
+        return features if self.class_token else features[:, -(math.isqrt(features.shape[1]) ** 2) :]
+
+
+def fetch(config: TowerConfig) -> tuple[Any, Any]:
+    """The network's own mean and deviation, unless the recipe gives both."""
+    fetch_network(config)
+    if config.mean and config.std:
+        return None, None
+    processor = Source.of(config).description("preprocessor_config.json", shapes_suffice=False)
+    if not processor.keys() >= {"image_mean", "image_std"}:
+        raise UserError(f"{config.name} gives no normalisation. Set the tower's mean and std.")
+    return processor["image_mean"], processor["image_std"]
 
 
 def load(config: TowerConfig, dtype: torch.dtype) -> Tower:
-    network = transformers_network(AutoModel, config, transformers_config(config), dtype)
-    mean, std = config.mean, config.std
-    if mean is None or std is None:
-        processor, _ = ImageProcessingMixin.get_image_processor_dict(config.name)
-        if not processor.keys() >= {"image_mean", "image_std"}:
-            raise ValueError("it gives no normalisation, so the tower needs the keys mean and std")
-        mean, std = mean or processor["image_mean"], std or processor["image_std"]
-    return TransformersTower(getattr(network, "vision_model", network), config, mean, std)
+    network = build_network(AutoModel, config, read_config(config), dtype)
+    return TransformersTower(getattr(network, "vision_model", network), config, *fetch(config))

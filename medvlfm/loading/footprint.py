@@ -1,0 +1,142 @@
+"""Estimates a model's memory on each device, and its traffic, from the sizes of its real modules."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from medvlfm.config import Recipe
+from medvlfm.loading.model import build_outline
+from medvlfm.models.language import key_value_shape
+from medvlfm.runtime.blocks import repeated_blocks, size_of
+from medvlfm.runtime.sharding import LIVE_BLOCKS
+
+FP32 = 4
+# Libraries, the CUDA context and communication buffers.
+OVERHEAD = 2**30
+# ROCOv2's captions, in tokens.
+CAPTION_MEAN, CAPTION_DEVIATION = 38, 30
+# A frozen tower holds one block's values at a time: about this many times its output.
+TOWER_WORKSPACE = 12
+
+
+def _values_a_token(blocks: nn.Module) -> int:
+    """What blocks keep for backward: about the outputs of their matrices, plus norms and gates."""
+    matrices = [weight.shape for weight in blocks.parameters() if weight.dim() == 2]
+    # Half of a block's matrices widen and half narrow, and GPT-2 stores them transposed.
+    return int(0.75 * sum(rows + columns for rows, columns in matrices))
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    trainable: int
+    frozen: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int
+    placement: str
+    checkpointing: bool
+
+
+@dataclass(frozen=True)
+class Footprint:
+    recipe: Recipe
+    model: Any
+    element: int
+    parts: list[Part]
+
+    @classmethod
+    def of(cls, recipe: Recipe, dtype: torch.dtype) -> Self:
+        model = build_outline(recipe, dtype)
+        llm = model.llm
+        embeddings = nn.ParameterList(llm.embedding_weights().values())
+        modules = {f"tower {number}": tower for number, tower in enumerate(model.towers)} | {
+            "norms": model.fusion,
+            "Q-Former": model.qformer,
+            "adapters": llm.adapters,
+            "prefix tuning": llm.prefix_tuning or nn.Identity(),
+            "embeddings": embeddings,
+        }
+        parts = []
+        for name, module in modules.items():
+            trainable = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+            parts.append(Part(name, trainable, size_of(module) - trainable))
+        parts.append(Part("language model", 0, size_of(llm.network) - size_of(embeddings)))
+        return cls(recipe, model, dtype.itemsize, [part for part in parts if part.trainable or part.frozen])
+
+    @property
+    def trainable(self) -> int:
+        return sum(part.trainable for part in self.parts)
+
+    @property
+    def frozen(self) -> int:
+        return sum(part.frozen for part in self.parts)
+
+    @property
+    def shardable(self) -> int:
+        return self.parts[-1].frozen
+
+    def training_bytes(self, layout: Layout, micro_batch: int) -> dict[str, float]:
+        return self._resident(layout, training=True) | {
+            # The gathered weights, the model's copy, their gradient, and that in fp32 for the reduction.
+            "gathered weights and gradients": self.trainable * (3 * self.element + FP32),
+            "activations": self._activations(layout, micro_batch),
+        }
+
+    def captioning_bytes(self, layout: Layout, images: int, *, training: bool) -> dict[str, float]:
+        decode, llm = self.recipe.decode, self.model.llm
+        heads, width = key_value_shape(llm.network.config)
+        slots = llm.context + decode.beams * decode.max_new_tokens
+        cache = 2 * len(repeated_blocks(llm.network)) * heads * width * slots * self.element
+        scores = 4 * decode.beams * len(llm.head_weight) * FP32
+        return self._resident(layout, training=training) | {
+            "gathered weights": self.trainable * self.element * (2 if training else 1),
+            "activations": images * max(cache + scores, self._tower_workspace()),
+        }
+
+    def traffic_bytes(self, layout: Layout, accumulation: int) -> float:
+        """What one rank receives in a step. A sharded model is gathered forwards and again backwards."""
+        frozen = 0 if layout.placement == "whole" else 2 * self.shardable * self.element
+        return accumulation * (self.trainable * (self.element + FP32) + frozen) * (1 - 1 / layout.ranks)
+
+    def _resident(self, layout: Layout, *, training: bool) -> dict[str, float]:
+        live = LIVE_BLOCKS * size_of(repeated_blocks(self.model.llm.network)[0])
+        language = {"whole": self.shardable, "sharded": self.shardable / layout.ranks + live, "offload": live}
+        # A rank's slice of the weights; in fp32, their master copy, gradient sum and Adam's two moments.
+        state = self.trainable * (self.element + 4 * FP32) / layout.ranks
+        return {
+            "overhead": OVERHEAD,
+            "frozen weights": (self.frozen - self.shardable + language[layout.placement]) * self.element,
+            "optimizer state": state if training else 0,
+        }
+
+    def _tower_workspace(self) -> int:
+        return (
+            max(math.prod(tower.output_shape) for tower in self.model.towers) * TOWER_WORKSPACE * self.element
+        )
+
+    def _activations(self, layout: Layout, samples: int) -> float:
+        model, queries = self.model, self.recipe.model.qformer.queries
+        # Three deviations above the mean length of a batch.
+        usual = samples * CAPTION_MEAN + 3 * CAPTION_DEVIATION * math.sqrt(samples)
+        text = min(usual + samples * len(self.recipe.data.prompt) / 3, samples * self.recipe.data.max_tokens)
+
+        def kept(network: nn.Module, width: int) -> float:
+            blocks = repeated_blocks(network)
+            if layout.checkpointing:
+                return 2 * len(blocks) * width + _values_a_token(blocks[0])
+            return _values_a_token(blocks)
+
+        patches = max(tower.output_shape[0] for tower in model.towers)
+        crossings = sum(block.cross_attention is not None for block in model.qformer.blocks)
+        an_image = patches * 2 * (model.fusion.width + crossings * self.recipe.model.qformer.width)
+        an_image += queries * _values_a_token(model.qformer.blocks)
+        an_image += sum(t.output_shape[0] * kept(t, t.output_shape[1]) for t in model.towers if t.trains)
+        language = (samples * queries + text) * kept(model.llm.network, model.llm.width)
+        logits = text * len(model.llm.head_weight) * 3 * FP32
+        return max((samples * an_image + language) * self.element + logits, samples * self._tower_workspace())

@@ -1,0 +1,127 @@
+"""Chooses where the frozen weights live and how large the batches are, before anything loads."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from medvlfm.config import Recipe
+from medvlfm.errors import UserError
+from medvlfm.loading.footprint import Footprint, Layout
+from medvlfm.runtime.device import Execution, device_memory, plan_execution
+from medvlfm.runtime.ranks import Ranks
+
+GIB = 2**30
+# The rest is left for fragmentation.
+USABLE_SHARE = 0.95
+# A slower layout is taken only when a faster one cannot run micro-batches of this size.
+EFFICIENT_MICRO_BATCH = 4
+LARGEST_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Batches of 0 mean that the layout does not fit."""
+
+    footprint: Footprint
+    layout: Layout
+    memory: float
+    training: bool
+    largest_micro_batch: int
+    largest_caption_batch: int
+
+    @property
+    def fits(self) -> bool:
+        return self.largest_caption_batch > 0 and (self.largest_micro_batch > 0 or not self.training)
+
+    @property
+    def share(self) -> int:
+        return math.ceil(self.footprint.recipe.train.batch_size / self.layout.ranks)
+
+    @property
+    def accumulation(self) -> int:
+        most = min(self.footprint.recipe.runtime.micro_batch, max(1, self.largest_micro_batch))
+        return math.ceil(self.share / most)
+
+    @property
+    def micro_batch(self) -> int:
+        return math.ceil(self.share / self.accumulation)
+
+    @property
+    def caption_batch(self) -> int:
+        return min(self.footprint.recipe.runtime.caption_batch, max(1, self.largest_caption_batch))
+
+    @property
+    def bytes_by_use(self) -> dict[str, float]:
+        if self.training:
+            return self.footprint.training_bytes(self.layout, self.micro_batch)
+        return self.footprint.captioning_bytes(self.layout, self.caption_batch, training=False)
+
+    def remedies(self) -> list[str]:
+        """Changes that were each checked to make it fit."""
+        footprint, ranks, memory, training = self.footprint, self.layout.ranks, self.memory, self.training
+        remedies = []
+        for count in (2**power for power in range(11) if 2**power >= ranks):
+            if (other := make_plan(footprint, count, memory, training=training, placement="auto")).fits:
+                remedies.append("set runtime.placement=auto" if count == ranks else f"use {count} devices")
+                break
+        other = make_plan(footprint, ranks, memory, training=training, placement="offload")
+        if other.fits:
+            host = footprint.shardable * footprint.element / ranks / GIB
+            remedies.append(f"set runtime.placement=offload, which takes {host:.0f} GiB of CPU memory a GPU")
+        return [*remedies, "choose a smaller model.llm"]
+
+
+def make_plan(
+    footprint: Footprint, ranks: int, memory: float, *, training: bool, placement: str = ""
+) -> Plan:
+    """The fastest layout that the recipe allows and that fits, or else the most frugal one."""
+    runtime = footprint.recipe.runtime
+    placement = placement or runtime.placement
+    automatic = ["whole", "sharded"] if ranks > 1 else ["whole"]
+    whole_checkpointing = [False, True] if runtime.checkpointing is None else [runtime.checkpointing]
+    plans = [
+        _evaluate(footprint, Layout(ranks, place, checkpointing and training), memory, training)
+        for place in (automatic if placement == "auto" else [placement])
+        # Without recomputation, backward would keep every gathered block alive.
+        for checkpointing in (whole_checkpointing if place == "whole" else [True])
+    ]
+    wanted = min(EFFICIENT_MICRO_BATCH, plans[0].share, runtime.micro_batch) if training else 0
+    fitting = [plan for plan in plans if plan.fits]
+    return next((plan for plan in fitting if plan.largest_micro_batch >= wanted), (fitting or plans)[-1])
+
+
+def _evaluate(footprint: Footprint, layout: Layout, memory: float, training: bool) -> Plan:
+    def largest(estimate: Callable[[int], dict[str, float]]) -> int:
+        def too_large(size: int) -> bool:
+            return sum(estimate(size).values()) > USABLE_SHARE * memory
+
+        return bisect_left(range(1, LARGEST_BATCH + 1), True, key=too_large)
+
+    micro_batch = largest(lambda size: footprint.training_bytes(layout, size)) if training else 0
+    caption_batch = largest(lambda size: footprint.captioning_bytes(layout, size, training=training))
+    return Plan(footprint, layout, memory, training, micro_batch, caption_batch)
+
+
+def place(recipe: Recipe, ranks: Ranks, *, training: bool) -> Execution:
+    """How this job runs. The smallest device decides for all. A placement that the user names is tried."""
+    with ranks.together():
+        execution = plan_execution(recipe.runtime, ranks)
+        footprint = Footprint.of(recipe, execution.dtype)
+    memory = min(ranks.gather(device_memory(execution.device, ranks)))
+    with ranks.together():
+        plan = make_plan(footprint, ranks.size, memory, training=training)
+        if not plan.fits and recipe.runtime.placement == "auto":
+            raise UserError(
+                f"The model needs about {sum(plan.bytes_by_use.values()) / GIB:.1f} GiB on each of "
+                f"{ranks.size} devices, which have {memory / GIB:.1f} GiB. "
+                f"To make it fit, {', or '.join(plan.remedies())}. "
+                f"To try anyway, set runtime.placement={plan.layout.placement}."
+            )
+    return replace(
+        execution,
+        placement=plan.layout.placement,
+        checkpointing=plan.layout.checkpointing,
+        micro_batch=plan.micro_batch,
+        caption_batch=plan.caption_batch,
+    )

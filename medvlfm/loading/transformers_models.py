@@ -1,0 +1,62 @@
+"""Builds transformers' models, for towers and language models alike. No code from a repository runs."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from medvlfm.config import PartConfig
+from medvlfm.errors import UserError, suggest
+from medvlfm.loading.sources import Source
+from medvlfm.loading.weights import refuse_gaps
+from medvlfm.models.chatglm import ChatGLM
+from medvlfm.models.pangu import PanGu
+
+NATIVE_MODELS = (PanGu, ChatGLM)
+
+for _model in NATIVE_MODELS:
+    _model.register()
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def read_config(part: PartConfig) -> Any:
+    """With random weights, the name may be an architecture such as `gpt2`, which needs no files."""
+    random = part.weights == "random"
+    if random and part.name in transformers.CONFIG_MAPPING:
+        fields = {"model_type": part.name}
+    else:
+        fields = Source.of(part).description("config.json", shapes_suffice=random)
+    if (kind := fields.get("model_type")) not in transformers.CONFIG_MAPPING:
+        raise UserError(f"{part.name} is of the type {kind}, which transformers lacks. Choose another model.")
+    if "quantization_config" in fields or fields.get("quantization_bit"):
+        raise UserError(f"{part.name} is quantised. Choose its unquantised checkpoint.")
+    config_class = transformers.CONFIG_MAPPING[kind]
+    known = [name for name in config_class.from_dict(dict(fields)).to_dict() if not name.startswith("_")]
+    for name in part.options.keys() - set(known):
+        raise UserError(f"{part.name} has no option {name}. {suggest(name, known)}")
+    return config_class.from_dict(fields | part.options)
+
+
+def fetch_network(part: PartConfig) -> Path | None:
+    """The folder with its weights, unless they are random."""
+    read_config(part)
+    return None if part.weights == "random" else Source.of(part).weight_files()[0].parent
+
+
+def build_network(auto_class: Any, part: PartConfig, config: Any, dtype: torch.dtype) -> Any:
+    if (folder := fetch_network(part)) is None:
+        return auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
+    network, report = auto_class.from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype,
+        trust_remote_code=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # Refused below, by name.
+    )
+    # Classifier checkpoints lack the pooler, which no tower uses.
+    missing = [name for name in report["missing_keys"] if not name.startswith("pooler.")]
+    refuse_gaps(part.name, missing, list(report["mismatched_keys"]))
+    return network

@@ -1,0 +1,86 @@
+"""A run's vocabulary: its language model's own, another model's, or one learned from the captions."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import AutoTokenizer
+
+from medvlfm.config import LanguageModelConfig, PartConfig, Recipe
+from medvlfm.errors import UserError
+from medvlfm.loading.sources import Source, explaining_failure
+from medvlfm.loading.transformers_models import read_config
+from medvlfm.models.vocabulary import Vocabulary, tidy
+
+CHATGLM_SPECIALS = ("[MASK]", "[gMASK]", "[sMASK]", "<unused_0>", "<sop>", "<eop>")
+
+
+def new_vocabulary(recipe: Recipe, captions: Iterable[str]) -> Vocabulary:
+    llm = recipe.model.llm
+    if llm.learn_vocabulary:
+        return Vocabulary.learn((tidy(caption, recipe.data) for caption in captions), llm.learn_vocabulary)
+    return pretrained_vocabulary(llm)
+
+
+def most_rows(llm: LanguageModelConfig) -> int:
+    """How large the embedding table can be, without the tokenizer's files."""
+    owner = _owner(llm).model_copy(update={"weights": "random"})
+    with explaining_failure("model.llm", owner.name):
+        return llm.learn_vocabulary or read_config(owner).vocab_size
+
+
+def pretrained_vocabulary(llm: LanguageModelConfig) -> Vocabulary:
+    """That of `llm.vocabulary` if it is set, and otherwise the model's own."""
+    owner = _owner(llm)
+    with explaining_failure("model.llm.vocabulary" if llm.vocabulary else "model.llm", owner.name):
+        source, config = Source.of(owner), read_config(owner)
+        if config.model_type == "chatglm":
+            return _from_chatglm(source.need("ice_text.model"), config)
+        if config.model_type == "gpt_pangu":
+            raise UserError("PanGu's Chinese tokenizer is not supported. Set model.llm.vocabulary.")
+        return _from_transformers(source, config)
+
+
+def _owner(llm: LanguageModelConfig) -> PartConfig:
+    return PartConfig(name=llm.vocabulary) if llm.vocabulary else llm
+
+
+def _from_transformers(source: Source, config: Any) -> Vocabulary:
+    file = source.need("tokenizer.json", "vocab.json", "tokenizer.model")
+    if file.name == "vocab.json":
+        source.need("merges.txt")
+    source.need("tokenizer_config.json")
+    tokenizer = AutoTokenizer.from_pretrained(file.parent, config=config, trust_remote_code=False)
+    if (stop := tokenizer.eos_token_id) is None:
+        raise UserError(
+            f"{source.name} has no end-of-text token. Set model.llm.vocabulary to a model with one."
+        )
+    start = stop if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    return Vocabulary(tokenizer.backend_tokenizer, start, stop, rows=config.vocab_size)
+
+
+def _from_chatglm(file: Path, config: Any) -> Vocabulary:
+    """Its SentencePiece model as a `tokenizers` one, since its own tokenizer class is remote code."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    proto = ModelProto.FromString(file.read_bytes())
+    scores = {piece.piece: piece.score for piece in proto.pieces} | dict.fromkeys(CHATGLM_SPECIALS, 0.0)
+    # The earliest revisions put 20,000 image tokens first.
+    offset = config.bos_token_id - list(scores).index("<sop>")
+    # Normalised text has no spaces, so none can spell a name that starts with one.
+    pieces = [(f" <image_{number}>", 0.0) for number in range(offset)]
+    pieces += [(f" {name}" if name in CHATGLM_SPECIALS else name, score) for name, score in scores.items()]
+    unknown = offset + proto.trainer_spec.unk_id
+    tokenizer = Tokenizer(models.Unigram(pieces, unknown, byte_fallback="<0x00>" in scores))
+    steps: list[Any] = [normalizers.Replace("\n", "<n>"), normalizers.Replace("\t", "<|tab|>")]
+    steps += [normalizers.Replace(" " * count, f"<|blank_{count}|>") for count in range(80, 1, -1)]
+    if table := proto.normalizer_spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(table))
+    if proto.normalizer_spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend("▁"))
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
+    spaces = [decoders.Replace(mark, " ") for mark in ("▁", "<n>")]
+    tokenizer.decoder = decoders.Sequence([*spaces, decoders.ByteFallback(), decoders.Fuse()])
+    marker = offset + list(scores).index("[gMASK]")
+    return Vocabulary(tokenizer, config.bos_token_id, config.eos_token_id, config.vocab_size, marker)

@@ -1,0 +1,6 @@
+# PCLmed with Llama 3.1 70B and its own vocabulary.
+extends: pclmed
+model:
+  llm: {name: meta-llama/Llama-3.1-70B, vocabulary: null}
+train:
+  clip_norm: 1.0

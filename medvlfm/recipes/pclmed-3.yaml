@@ -1,0 +1,4 @@
+# Both towers, without adapters.
+extends: pclmed
+model:
+  adapters: {kind: none}

@@ -1,0 +1,8 @@
+# PCLmed's run #5, which won ImageCLEFmedical 2024. The defaults of all other keys are the paper's.
+model:
+  towers:
+    - {library: eva, name: Salesforce/blip2-opt-2.7b, size: 364}
+    - {library: open_clip, name: microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224, size: 224}
+  llm: {name: imone/pangu_2_6B, vocabulary: facebook/opt-2.7b}
+train:
+  clip_norm: 0

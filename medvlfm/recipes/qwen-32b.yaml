@@ -1,0 +1,6 @@
+# PCLmed with Qwen2.5 32B and its own vocabulary.
+extends: pclmed
+model:
+  llm: {name: Qwen/Qwen2.5-32B, vocabulary: null}
+train:
+  clip_norm: 1.0

@@ -1,0 +1,78 @@
+"""`fetch` against a small hub on this machine, then training once that hub is gone."""
+
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.checkpoint_files import save_language_model, save_pangu
+from tests.plain import LANGUAGE_MODELS
+from tests.support import TINY, finish, start
+
+
+def serve(root, requested):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            repository, _, rest = self.path.lstrip("/").partition("/resolve/")
+            path = root / repository / rest.partition("/")[2]
+            found = bool(rest) and path.is_file()
+            body = path.read_bytes() if found else b""
+            self.send_response(200 if found else 404)
+            self.send_header("X-Repo-Commit", "1" * 40)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header(
+                *(("ETag", hashlib.sha256(body).hexdigest()) if found else ("X-Error-Code", "EntryNotFound"))
+            )
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+            requested.append((self.command, f"{repository}/{path.name}"))
+
+        do_GET = do_HEAD
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server
+
+
+def test_after_fetch_a_job_asks_the_hub_nothing(shards, tmp_path):
+    (tmp_path / "hub/lab").mkdir(parents=True)
+    save_pangu(tmp_path / "hub/lab/pangu")
+    save_language_model(tmp_path / "hub/lab/opt", "opt", LANGUAGE_MODELS["opt"])
+    requested = []
+    server = serve(tmp_path / "hub", requested)
+    hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
+    llm = "model.llm={name: lab/pangu, vocabulary: lab/opt}"
+    train = [
+        "medvlfm",
+        "train",
+        "demo",
+        "--data",
+        shards,
+        "--out",
+        tmp_path / "run",
+        *TINY,
+        llm,
+        "train.max_steps=1",
+    ]
+    try:
+        _, message = finish(start(*train, **hub), status=1)
+        assert "lab/pangu" in message
+        assert "run `medvlfm fetch`" in message
+
+        finish(start("medvlfm", "fetch", "demo", llm, **hub, HF_HUB_OFFLINE="0"))
+        assert {name for method, name in requested if method == "GET" and name.startswith("lab/")} == {
+            "lab/pangu/config.json",
+            "lab/pangu/pytorch_model.bin",
+            "lab/opt/config.json",
+            "lab/opt/tokenizer.json",
+            "lab/opt/tokenizer_config.json",
+        }
+        requested.clear()
+        _, message = finish(start(*train, **hub, HF_HUB_OFFLINE="0"))
+        assert "Finished 1 steps" in message
+        assert requested == []
+    finally:
+        server.shutdown()
