@@ -33,7 +33,7 @@ def _unchanged(result: Result) -> Result:
 def prefetch(
     load: Callable[[Request], Result], requests: Sequence[Request], workers: int
 ) -> Iterator[Result]:
-    """`map(load, requests)`, in order."""
+    """`map(load, requests)`, in order. The workers start at once."""
     loader = DataLoader(
         _Calls(load, requests),
         batch_size=None,
@@ -42,7 +42,10 @@ def prefetch(
         pin_memory=torch.cuda.is_available(),
         generator=torch.Generator(),  # Leaves the global generator, and so dropout, alone.
     )
-    for result in loader:
-        if isinstance(result, Exception):
-            raise result
-        yield result
+    return map(_raised_if_error, loader)
+
+
+def _raised_if_error(result: Result | Exception) -> Result:
+    if isinstance(result, Exception):
+        raise result
+    return result

@@ -1,8 +1,7 @@
 """The captioning task: next-token loss on packed captions, validated by caption metrics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -23,7 +22,7 @@ from medvlfm.training.task import Batch, Loss, Validation
 EXAMPLES_SHOWN = 8
 
 
-def _collate(recipe: Recipe, vocabulary: Vocabulary, samples: MicroBatch) -> Batch:
+def collate(recipe: Recipe, vocabulary: Vocabulary, samples: MicroBatch) -> Batch:
     captions = [vocabulary.encode_caption(caption, recipe.data) for caption in samples.captions]
     text = PackedText.of(captions, recipe.model.qformer.queries, len(vocabulary.opening(recipe.data.prompt)))
     return Batch((torch.from_numpy(samples.pixels), text), 0 if samples.idle else len(text.targets))
@@ -38,10 +37,6 @@ class CaptioningTask:
     validation_inputs: Sequence[Input]
     evaluator: Evaluator
     ranks: Ranks
-
-    @property
-    def collate(self) -> Callable[[MicroBatch], Batch]:
-        return partial(_collate, self.recipe, self.vocabulary)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         train = self.recipe.train

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from medvlfm.checkpoints.run import Run
@@ -24,9 +25,9 @@ from medvlfm.runtime.deepspeed_config import read_deepspeed_config
 from medvlfm.runtime.device import Execution
 from medvlfm.runtime.engine import Engine
 from medvlfm.runtime.ranks import Ranks
-from medvlfm.training.captioning import CaptioningTask
+from medvlfm.training.captioning import CaptioningTask, collate
 from medvlfm.training.logs import Logs
-from medvlfm.training.loop import Loop
+from medvlfm.training.loop import Loop, load_steps
 from medvlfm.training.schedule import total_steps
 
 
@@ -58,6 +59,8 @@ def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
         vocabulary = ranks.on_first(
             lambda: run.read_vocabulary() if last else new_vocabulary(recipe, stream.captions())
         )
+        remaining = range(last.manifest.step if last else 0, total)
+        steps = load_steps(stream, partial(collate, recipe, vocabulary), remaining, execution.workers)
         with ranks.together():
             model, frozen = _load_model(recipe, vocabulary, execution, last)
         state = (
@@ -87,7 +90,7 @@ def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
                 resources.enter_context(_keeping_status(run, state, total))
                 run.checkpoints.remove_drafts()
                 logs = resources.enter_context(closing(Logs(run, state)))
-        Loop(task, stream, engine, recipe, execution, ranks, run.checkpoints, logs, state).run()
+        Loop(task, steps, stream, engine, recipe, execution, ranks, run.checkpoints, logs, state).run()
         engine.close()
 
     best = state.best

@@ -1,4 +1,4 @@
-"""The training loop. It knows no model: a task gives it batches, a loss and validation."""
+"""The training loop. It knows no model: it is given batches, and a task with a loss and validation."""
 
 import math
 import time
@@ -28,9 +28,17 @@ def _load_step(stream: Stream, collate: Callable[[MicroBatch], Batch], step: int
     return [collate(samples) for samples in stream.micro_batches(step)]
 
 
+def load_steps(
+    stream: Stream, collate: Callable[[MicroBatch], Batch], steps: range, workers: int
+) -> Iterator[list[Batch]]:
+    """Call it before the model loads: a worker forked later would keep copies of all that then changes."""
+    return prefetch(partial(_load_step, stream, collate), steps, workers)
+
+
 @dataclass
 class Loop:
     task: Task
+    steps: Iterator[list[Batch]]
     stream: Stream
     engine: Engine
     recipe: Recipe
@@ -46,14 +54,12 @@ class Loop:
 
     def run(self) -> None:
         state, total = self.state, self.total_steps
-        load = partial(_load_step, self.stream, self.task.collate)
-        steps = prefetch(load, range(state.step, total), self.execution.workers)
         self.task.model.train()
         if self._validation_is_due():  # The last job ended during it.
             self._validate()
         with progress("Training", total, state.step) as advance:
             while state.step < total:
-                record = self._train_step(steps)
+                record = self._train_step()
                 state.step += 1
                 if self.logs:
                     self.logs.step(state.step, record)
@@ -68,10 +74,10 @@ class Loop:
         step, interval = self.state.step, self.recipe.train.validate_every or self.stream.steps_per_epoch
         return step > self.state.validated_step and (step == self.total_steps or step % interval == 0)
 
-    def _train_step(self, steps: Iterator[list[Batch]]) -> dict[str, float]:
+    def _train_step(self) -> dict[str, float]:
         step, started = self.state.step, time.perf_counter()
         with self.ranks.together():
-            batches = next(steps)
+            batches = next(self.steps)
             waited = time.perf_counter() - started
         (weight,) = self.ranks.sum([sum(batch.weight for batch in batches)])
         # Seeding by step leaves no random state to save.

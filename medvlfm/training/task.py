@@ -1,12 +1,10 @@
 """What the training loop needs from any kind of model."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from medvlfm.data.stream import MicroBatch
 from medvlfm.evaluation.captioning import Captioned
 from medvlfm.evaluation.scoring import Scores
 from medvlfm.runtime.flat import ParameterGroup
@@ -35,10 +33,6 @@ class Validation:
 class Task(Protocol):
     @property
     def model(self) -> nn.Module: ...
-
-    @property
-    def collate(self) -> Callable[[MicroBatch], Batch]:
-        """Runs in loader workers, so it must not hold the model."""
 
     def parameter_groups(self) -> list[ParameterGroup]: ...
 
