@@ -68,7 +68,6 @@ class PartConfig(Section):
     """A frozen part: where its weights come from."""
 
     name: str
-    revision: str | None = None
     weights: Literal["pretrained", "random"] = "pretrained"
     options: dict[str, Any] = Field(default_factory=dict)
 
@@ -212,8 +211,4 @@ class Recipe(Section):
     def _sections_agree(self) -> Self:
         if self.decode.word_bonus and not self.train.word_loss:
             raise ValueError("decode.word_bonus needs a model trained with train.word_loss. Set it to 0")
-        if self.model.llm.vocabulary and not self.train.embedding_lr_scale:
-            raise ValueError(
-                "model.llm.vocabulary starts at random, so train.embedding_lr_scale must exceed 0"
-            )
         return self

@@ -17,7 +17,7 @@ from medvlfm.models.vocabulary import Vocabulary
 from medvlfm.recipes import load_trained_recipe
 from medvlfm.runtime.device import Execution, explaining_memory
 from medvlfm.runtime.ranks import Ranks
-from medvlfm.runtime.sharding import in_lockstep
+from medvlfm.runtime.sharding import in_lockstep, while_loading
 
 ALONE = Ranks()
 
@@ -41,7 +41,7 @@ class Captioner:
         execution = replace(place(recipe, ranks, training=False), compile=False)
         with ranks.together():
             fetch_parts(recipe, new_run=False)
-        with ranks.together():
+        with while_loading(execution, ranks):
             network = build_model(recipe, vocabulary, execution)
             checkpoint.check_fits(frozen_identity(network), network.trainable_shapes())
             for name, weight in network.trainable_weights().items():

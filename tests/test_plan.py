@@ -89,3 +89,8 @@ def test_train_refuses_a_model_that_cannot_fit_before_it_loads_anything(shards, 
     with pytest.raises(UserError, match=r"needs about .* GiB on each of 1 devices, which have 24.0 GiB"):
         train(load_recipe("llama-70b"), shards, tmp_path / "run", Ranks())
     assert not (tmp_path / "run").exists()
+
+
+def test_naming_another_language_model_brings_its_own_vocabulary():
+    swapped = load_recipe("pclmed", ["model.llm.name=meta-llama/Llama-3.1-8B"])
+    assert plan(swapped, 1, 80)["parts"]["embeddings"]["trainable"] == 2 * 128_256 * 4096

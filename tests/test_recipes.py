@@ -85,7 +85,7 @@ def test_only_keys_that_change_the_result_count_as_changes():
 def test_the_manual_lists_every_key():
     manual = (ROOT / "docs/recipes.md").read_text()
     keys = [
-        re.sub(r"model\.towers\.0\.|model\.llm\.(?=name|revision|weights|options)", "", key)
+        re.sub(r"model\.towers\.0\.|model\.llm\.(?=name|weights|options)", "", key)
         for key in _keys(Recipe, "0")
     ]
     assert [key for key in keys if f"`{key}`" not in manual] == []

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from medvlfm.config import LanguageModelConfig, Recipe
 from medvlfm.errors import UserError
 from medvlfm.loading.transformers_models import build_network, read_config
-from medvlfm.loading.vocabularies import pretrained_vocabulary
+from medvlfm.loading.vocabularies import borrowed_vocabulary, pretrained_vocabulary
 from medvlfm.loading.weights import randomise
 from medvlfm.models.vocabulary import Vocabulary
 from medvlfm.runtime.device import Execution
@@ -30,12 +30,14 @@ def load_network(recipe: Recipe, vocabulary: Vocabulary, execution: Execution) -
             setattr(config, name, llm.dropout)
     if llm.weights == "random":
         config.update({"vocab_size": vocabulary.rows, "pad_token_id": None})
+    # Read now, because transformers may untie a head by what it finds in the files.
+    tied = getattr(config, "tie_word_embeddings", False)
     with sharding_while_loading(execution):
         network = build_network(AutoModelForCausalLM, llm, config, execution.dtype)
     _check_attention(llm, network)
     if llm.weights == "random":
         randomise(network, recipe.seed)
-    _install_embeddings(network, recipe, vocabulary)
+    _install_embeddings(network, recipe, vocabulary, tied)
     return network
 
 
@@ -67,18 +69,20 @@ def _check_attention(llm: LanguageModelConfig, network: Any) -> None:
 
 
 @torch.no_grad()
-def _install_embeddings(network: Any, recipe: Recipe, vocabulary: Vocabulary) -> None:
+def _install_embeddings(network: Any, recipe: Recipe, vocabulary: Vocabulary, tied: bool) -> None:
     """The embeddings and the head become whole tensors, also in a sharded model."""
     llm, embedding, head = recipe.model.llm, network.get_input_embeddings(), network.get_output_embeddings()
-    tied = head.weight is embedding.weight or bool(llm.vocabulary)
+    borrowed = borrowed_vocabulary(llm)
+    if borrowed and not recipe.train.embedding_lr_scale:
+        raise UserError("its new embeddings start at random and must train. Raise train.embedding_lr_scale.")
     pieces = None
-    if llm.learn_vocabulary and llm.weights == "pretrained":
+    if llm.learn_vocabulary and llm.weights == "pretrained" and not borrowed:
         old = pretrained_vocabulary(llm)
         pieces = [old.encode(vocabulary.spell([token])) or [old.stop] for token in range(vocabulary.rows)]
 
     def carried_over(weight: Tensor) -> nn.Parameter:
         with whole(weight) as table:
-            if llm.vocabulary:
+            if borrowed:
                 generator = torch.Generator().manual_seed(recipe.seed)
                 rows = torch.randn(vocabulary.rows, *table.shape[1:], generator=generator) * NEW_EMBEDDING_STD
             elif pieces:  # A learned token starts as the mean of the old tokens that spell it.
@@ -88,9 +92,9 @@ def _install_embeddings(network: Any, recipe: Recipe, vocabulary: Vocabulary) ->
             return nn.Parameter(rows.to(table.dtype))
 
     embedding.weight = carried_over(embedding.weight)
-    head.weight = embedding.weight if tied else carried_over(head.weight)
+    head.weight = embedding.weight if tied or borrowed else carried_over(head.weight)
     if head.bias is not None:
-        head.bias = None if llm.vocabulary else carried_over(head.bias)
+        head.bias = None if borrowed else carried_over(head.bias)
     network.config.vocab_size = len(head.weight)
     # The padding token often doubles as our start token, whose embedding must train.
     embedding.padding_idx = None

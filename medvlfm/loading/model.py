@@ -12,7 +12,7 @@ from medvlfm.loading.language import load_network
 from medvlfm.loading.sources import Source, explaining_failure
 from medvlfm.loading.towers import loader
 from medvlfm.loading.transformers_models import fetch_network
-from medvlfm.loading.vocabularies import most_rows, pretrained_vocabulary
+from medvlfm.loading.vocabularies import borrowed_vocabulary, most_rows, pretrained_vocabulary
 from medvlfm.loading.weights import randomise
 from medvlfm.models.captioner import CaptionModel
 from medvlfm.models.language import LanguageModel
@@ -32,8 +32,11 @@ def fetch_parts(recipe: Recipe, *, new_run: bool) -> None:
             loader(tower).fetch(tower)
     with explaining_failure("model.llm", config.llm.name):
         fetch_network(config.llm)
-    learns = config.llm.learn_vocabulary is not None
-    if (config.llm.weights == "pretrained") if learns else new_run:
+    if config.llm.learn_vocabulary is None:
+        needs_tokenizer = new_run  # Afterwards the run holds its own copy.
+    else:  # To spell the learned tokens in the old ones.
+        needs_tokenizer = config.llm.weights == "pretrained" and not borrowed_vocabulary(config.llm)
+    if needs_tokenizer:
         pretrained_vocabulary(config.llm)
     if new_run and config.qformer.init_from:
         with explaining_failure("model.qformer.init_from", config.qformer.init_from):
@@ -50,7 +53,7 @@ def build_model(recipe: Recipe, vocabulary: Vocabulary, execution: Execution) ->
             with explaining_failure(f"model.towers.{number}", part.name):
                 towers.append(_build_tower(part, recipe.seed + 1 + number, execution))
         with explaining_failure("model.llm", config.llm.name):
-            network = load_network(recipe, vocabulary, execution)
+            network = load_network(recipe, vocabulary, execution).to(execution.device)
         # Again, because how many numbers the libraries drew depends on their version and the precision.
         torch.default_generator.manual_seed(recipe.seed)
         context = config.qformer.queries + len(vocabulary.opening(recipe.data.prompt)) - 1
@@ -83,7 +86,7 @@ def build_outline(recipe: Recipe, dtype: torch.dtype) -> CaptionModel:
     ]
     shapes = config.model_copy(update={"towers": towers, "llm": config.llm.model_copy(update=no_weights)})
     data = recipe.data.model_copy(update={"prompt": ""})
-    vocabulary = replace(Vocabulary.learn([], 257), rows=most_rows(config.llm))
+    vocabulary = replace(Vocabulary.learn([], 257), rows=most_rows(shapes.llm))
     with torch.device("meta") as device:
         execution = Execution(device, dtype, "sdpa", compile=False, workers=0)
         return build_model(recipe.model_copy(update={"model": shapes, "data": data}), vocabulary, execution)

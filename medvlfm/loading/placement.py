@@ -5,6 +5,8 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import psutil
+
 from medvlfm.config import Recipe
 from medvlfm.errors import UserError
 from medvlfm.loading.footprint import Footprint, Layout
@@ -117,6 +119,12 @@ def place(recipe: Recipe, ranks: Ranks, *, training: bool) -> Execution:
                 f"{ranks.size} devices, which have {memory / GIB:.1f} GiB. "
                 f"To make it fit, {', or '.join(plan.remedies())}. "
                 f"To try anyway, set runtime.placement={plan.layout.placement}."
+            )
+        host = footprint.shardable * footprint.element * ranks.local_size / ranks.size
+        if plan.layout.placement == "offload" and host > psutil.virtual_memory().total:
+            raise UserError(
+                f"runtime.placement=offload needs {host / GIB:.0f} GiB of CPU memory on this machine, which "
+                f"has {psutil.virtual_memory().total / GIB:.0f} GiB. Use more machines."
             )
     return replace(
         execution,

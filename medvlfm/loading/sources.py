@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import product
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
@@ -11,8 +12,8 @@ from typing import Any
 import torch
 import yaml
 from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 
-from medvlfm.config import PartConfig
 from medvlfm.errors import UserError
 
 WEIGHT_FILES = (
@@ -43,30 +44,31 @@ def known_models() -> dict[str, dict[str, Any]]:
 
 
 class Source:
-    """A hub id, a folder, or one file of weights. What is cached is used without asking the network."""
+    """A hub id with an optional `@revision`, a folder, or one file of weights.
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self._revision = name, revision
+    What is cached is used without asking the network.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
         self._cause = ""
-
-    @classmethod
-    def of(cls, part: PartConfig) -> "Source":
-        return cls(part.name, part.revision)
 
     def find(self, *choices: str) -> Path | None:
         """The first of these files that the source has."""
         if Path(self.name).is_absolute():
             return next((path for name in choices if (path := Path(self.name, name)).is_file()), None)
-        for cached_only in (True, False):
-            for name in choices:
-                try:
-                    return Path(
-                        hf_hub_download(
-                            self.name, name, revision=self._revision, local_files_only=cached_only
-                        )
-                    )
-                except (OSError, ValueError) as error:
-                    self._cause = shorten(str(error.__cause__ or error), 200)
+        repository, _, revision = self.name.partition("@")
+        for cached_only, name in product((True, False), choices):
+            try:
+                return Path(
+                    hf_hub_download(repository, name, revision=revision or None, local_files_only=cached_only)
+                )
+            except GatedRepoError:
+                raise UserError(
+                    f"{repository} is gated. Accept its licence on huggingface.co, then run `hf auth login`."
+                ) from None
+            except EntryNotFoundError as error:  # An unreachable hub raises this too.
+                self._cause = shorten(str(error.__cause__ or error), 200)
         return None
 
     def need(self, *choices: str) -> Path:
@@ -77,14 +79,14 @@ class Source:
             cause = f"has no {wanted}" if Path(self.name).exists() else "does not exist"
             raise UserError(f"{self.name} {cause}. Name the folder that holds the whole model.")
         raise UserError(
-            f"{self.name} is not on disk, and its {wanted} is neither cached nor on the hub ({self._cause}). "
+            f"{self.name} is not on disk or cached, and the hub did not give its {wanted} ({self._cause}). "
             "Check the name. Without internet, run `medvlfm fetch` where there is, with the same HF_HOME."
         )
 
     def description(self, file: str, *, shapes_suffice: bool) -> dict[str, Any]:
         """A JSON file. The shapes of the built-in recipes' models are known without it."""
-        if shapes_suffice and self.name in known_models():
-            return dict(known_models()[self.name])
+        if shapes_suffice and (shapes := known_models().get(self.name.partition("@")[0])):
+            return dict(shapes)
         return json.loads(self.need(file).read_bytes())
 
     def weight_files(self, choices: tuple[str, ...] = WEIGHT_FILES, prefix: str = "") -> list[Path]:

@@ -27,7 +27,7 @@ def read_config(part: PartConfig) -> Any:
     if random and part.name in transformers.CONFIG_MAPPING:
         fields = {"model_type": part.name}
     else:
-        fields = Source.of(part).description("config.json", shapes_suffice=random)
+        fields = Source(part.name).description("config.json", shapes_suffice=random)
     if (kind := fields.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise UserError(f"{part.name} is of the type {kind}, which transformers lacks. Choose another model.")
     if "quantization_config" in fields or fields.get("quantization_bit"):
@@ -42,7 +42,7 @@ def read_config(part: PartConfig) -> Any:
 def fetch_network(part: PartConfig) -> Path | None:
     """The folder with its weights, unless they are random."""
     read_config(part)
-    return None if part.weights == "random" else Source.of(part).weight_files()[0].parent
+    return None if part.weights == "random" else Source(part.name).weight_files()[0].parent
 
 
 def build_network(auto_class: Any, part: PartConfig, config: Any, dtype: torch.dtype) -> Any:

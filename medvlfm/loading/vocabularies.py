@@ -13,6 +13,7 @@ from medvlfm.loading.sources import Source, explaining_failure
 from medvlfm.loading.transformers_models import read_config
 from medvlfm.models.vocabulary import Vocabulary, tidy
 
+PANGU_VOCABULARY = "facebook/opt-2.7b"
 CHATGLM_SPECIALS = ("[MASK]", "[gMASK]", "[sMASK]", "<unused_0>", "<sop>", "<eop>")
 
 
@@ -23,27 +24,29 @@ def new_vocabulary(recipe: Recipe, captions: Iterable[str]) -> Vocabulary:
     return pretrained_vocabulary(llm)
 
 
+def borrowed_vocabulary(llm: LanguageModelConfig) -> str | None:
+    """The model whose vocabulary replaces this one's. PanGu's own is Chinese, so it always borrows one."""
+    return llm.vocabulary or (PANGU_VOCABULARY if read_config(llm).model_type == "gpt_pangu" else None)
+
+
 def most_rows(llm: LanguageModelConfig) -> int:
     """How large the embedding table can be, without the tokenizer's files."""
-    owner = _owner(llm).model_copy(update={"weights": "random"})
-    with explaining_failure("model.llm", owner.name):
+    with explaining_failure("model.llm", llm.name):
+        owner = _owner(llm).model_copy(update={"weights": "random"})
         return llm.learn_vocabulary or read_config(owner).vocab_size
 
 
 def pretrained_vocabulary(llm: LanguageModelConfig) -> Vocabulary:
-    """That of `llm.vocabulary` if it is set, and otherwise the model's own."""
-    owner = _owner(llm)
-    with explaining_failure("model.llm.vocabulary" if llm.vocabulary else "model.llm", owner.name):
-        source, config = Source.of(owner), read_config(owner)
+    with explaining_failure("model.llm", llm.vocabulary or llm.name):
+        owner = _owner(llm)
+        source, config = Source(owner.name), read_config(owner)
         if config.model_type == "chatglm":
             return _from_chatglm(source.need("ice_text.model"), config)
-        if config.model_type == "gpt_pangu":
-            raise UserError("PanGu's Chinese tokenizer is not supported. Set model.llm.vocabulary.")
         return _from_transformers(source, config)
 
 
 def _owner(llm: LanguageModelConfig) -> PartConfig:
-    return PartConfig(name=llm.vocabulary) if llm.vocabulary else llm
+    return PartConfig(name=name) if (name := borrowed_vocabulary(llm)) else llm
 
 
 def _from_transformers(source: Source, config: Any) -> Vocabulary:

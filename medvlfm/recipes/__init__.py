@@ -15,8 +15,9 @@ from medvlfm.errors import UserError, suggest
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
+_MODEL_FILES = (".json", ".safetensors", ".bin")
 # Frozen parts are recognised by their content, so the names that locate them may change.
-_PART_NAME = r"model\.(llm|towers\.\d+)\.(name|revision)"
+_PART_NAME = r"model\.(llm|towers\.\d+)\.name"
 _FREE_ON_RESUME = re.compile(rf"runtime\..*|train\.save_every|{_PART_NAME}")
 _FREE_AFTER_TRAINING = re.compile(rf"(runtime|decode)\..*|{_PART_NAME}")
 
@@ -182,6 +183,10 @@ def _with_absolute_paths(recipe: Recipe) -> Recipe:
     for section, key in (*places, (model["llm"], "vocabulary"), (model["qformer"], "init_from")):
         if section[key]:
             path = Path(section[key]).expanduser()
-            if path.is_file() or any(path.glob("*config.json")) or section[key].startswith((".", "~")):
+            if (
+                path.is_file()
+                or any(file.suffix in _MODEL_FILES for file in path.glob("*"))
+                or section[key].startswith((".", "~"))
+            ):
                 section[key] = os.path.abspath(path)  # noqa: PTH100  `resolve` would follow the hub cache's links.
     return Recipe.model_validate(tree)

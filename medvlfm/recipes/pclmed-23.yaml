@@ -8,7 +8,7 @@ model:
   towers:
     - {library: eva, name: Salesforce/blip2-opt-2.7b, size: 364, class_token: true, lr_scale: 0.01}
   qformer: {layers: 12, init_from: google-bert/bert-base-uncased}
-  llm: {name: THUDM/chatglm-6b, revision: v0.1.0}
+  llm: {name: THUDM/chatglm-6b@v0.1.0}
   adapters: {kind: none}
   prefix_tuning: {tokens: 4}
 train:

@@ -3,6 +3,6 @@ model:
   towers:
     - {library: eva, name: Salesforce/blip2-opt-2.7b, size: 364}
     - {library: open_clip, name: microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224, size: 224}
-  llm: {name: imone/pangu_2_6B, vocabulary: facebook/opt-2.7b}
+  llm: {name: imone/pangu_2_6B}  # PanGu takes OPT's vocabulary unless told otherwise.
 train:
   clip_norm: 0

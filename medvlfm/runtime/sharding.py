@@ -4,7 +4,7 @@ It has an engine of its own, without an optimizer, so training and captioning ru
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -53,6 +53,11 @@ def sharding_while_loading(execution: Execution) -> Iterator[None]:
         yield
     finally:
         unset_hf_deepspeed_config()
+
+
+def while_loading(execution: Execution, ranks: Ranks) -> AbstractContextManager[None]:
+    """A sharded load is full of collectives, so a rank that fails must exit instead of telling the others."""
+    return nullcontext() if execution.sharded else ranks.together()
 
 
 @contextmanager

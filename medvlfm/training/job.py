@@ -25,6 +25,7 @@ from medvlfm.runtime.deepspeed_config import read_deepspeed_config
 from medvlfm.runtime.device import Execution
 from medvlfm.runtime.engine import Engine
 from medvlfm.runtime.ranks import Ranks
+from medvlfm.runtime.sharding import while_loading
 from medvlfm.training.captioning import CaptioningTask, collate
 from medvlfm.training.logs import Logs
 from medvlfm.training.loop import Loop, load_steps
@@ -61,7 +62,7 @@ def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
         )
         remaining = range(last.manifest.step if last else 0, total)
         steps = load_steps(stream, partial(collate, recipe, vocabulary), remaining, execution.workers)
-        with ranks.together():
+        with while_loading(execution, ranks):
             model, frozen = _load_model(recipe, vocabulary, execution, last)
         state = (
             Progress(**dict(last.manifest)) if last else Progress(step=0, frozen=frozen, data=data_identity)

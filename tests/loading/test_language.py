@@ -114,3 +114,12 @@ def test_a_misshapen_weight_stops_the_load(saved):
     save_file(weights | {name: weights[name][:-1].clone()}, file)
     with pytest.raises(UserError, match=f"holds {name} as"):
         tiny_model(with_llm(tiny_recipe(), name=str(folder)))
+
+
+def test_a_tokenizer_in_opts_two_files_loads(tmp_path):
+    save_language_model(tmp_path, "opt", LANGUAGE_MODELS["opt"], ORIGINAL)
+    (tmp_path / "tokenizer.json").unlink()
+    ORIGINAL.tokenizer.model.save(str(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"add_prefix_space": true}')
+    vocabulary = new_vocabulary(with_llm(tiny_recipe(), name=str(tmp_path)), [])
+    assert vocabulary.encode("the pleural space") == ORIGINAL.encode("the pleural space")

@@ -16,11 +16,12 @@ def serve(root, requested):
             path = root / repository / rest.partition("/")[2]
             found = bool(rest) and path.is_file()
             body = path.read_bytes() if found else b""
-            self.send_response(200 if found else 404)
+            status, error = (401, "GatedRepo") if repository == "lab/gated" else (404, "EntryNotFound")
+            self.send_response(200 if found else status)
             self.send_header("X-Repo-Commit", "1" * 40)
             self.send_header("Content-Length", str(len(body)))
             self.send_header(
-                *(("ETag", hashlib.sha256(body).hexdigest()) if found else ("X-Error-Code", "EntryNotFound"))
+                *(("ETag", hashlib.sha256(body).hexdigest()) if found else ("X-Error-Code", error))
             )
             self.end_headers()
             if self.command == "GET":
@@ -59,7 +60,7 @@ def test_after_fetch_a_job_asks_the_hub_nothing(shards, tmp_path):
     ]
     try:
         _, message = finish(start(*train, **hub), status=1)
-        assert "lab/pangu" in message
+        assert "is not on disk or cached" in message
         assert "run `medvlfm fetch`" in message
 
         finish(start("medvlfm", "fetch", "demo", llm, **hub, HF_HUB_OFFLINE="0"))
@@ -70,6 +71,9 @@ def test_after_fetch_a_job_asks_the_hub_nothing(shards, tmp_path):
             "lab/opt/tokenizer.json",
             "lab/opt/tokenizer_config.json",
         }
+        gated = start("medvlfm", "fetch", "demo", "model.llm={name: lab/gated}", **hub, HF_HUB_OFFLINE="0")
+        assert "lab/gated is gated. Accept its licence" in finish(gated, status=1)[1]
+
         requested.clear()
         _, message = finish(start(*train, **hub, HF_HUB_OFFLINE="0"))
         assert "Finished 1 steps" in message

@@ -128,8 +128,13 @@ def test_bf16_follows_fp32_and_keeps_fp32_master_weights(runs, reference):
 
 
 def test_compiled_blocks_give_the_plain_update(shards, reference, tmp_path):
-    launch(1, shards, tmp_path, {"compiled": {"overrides": [*PLAIN, "runtime.compile=true"]}})
-    assert logged(tmp_path / "compiled", "loss") == pytest.approx(reference[0], abs=1e-4)
+    jobs = {
+        placement: {"overrides": [*PLAIN, "runtime.compile=true", f"runtime.placement={placement}"]}
+        for placement in ("whole", "sharded")
+    }
+    launch(1, shards, tmp_path, jobs)
+    for name in jobs:
+        assert logged(tmp_path / name, "loss") == pytest.approx(reference[0], abs=1e-4)
 
 
 @pytest.mark.gpu
@@ -138,6 +143,8 @@ def test_compiled_bf16_with_flash_attention_follows_the_plain_update(shards, ref
     jobs = {
         "whole": {"overrides": fast},
         "accumulating": {"overrides": [*fast, "runtime.micro_batch=1"]},
+        "sharded": {"overrides": [*fast, "runtime.placement=sharded"]},
+        "offload": {"overrides": [*fast, "runtime.placement=offload"]},
         "resumed": {"overrides": fast, "resumes": "whole"},
     }
     launch(min(2, torch.cuda.device_count()), shards, tmp_path, jobs, gpu=True)

@@ -12,7 +12,7 @@ from medvlfm.data.stream import Stream
 from medvlfm.loading.model import build_model
 from tests.checkpoint_files import save_chatglm, save_language_model, save_pangu
 from tests.plain import LANGUAGE_MODELS, padded_loss, plain_copy
-from tests.support import CPU, deepspeed, finish, start, tiny_recipe
+from tests.support import CPU, TINY, deepspeed, finish, start, tiny_recipe
 from tests.training.jobs import final_weights, launch, logged, validation_captions
 
 # The 5 test images give the ranks different numbers of batches.
@@ -109,3 +109,25 @@ def test_no_rank_holds_more_than_its_share_and_the_running_blocks(settings, tmp_
     out, _ = finish(start(*deepspeed(2), "tests.training.residency", json.dumps(settings["llama"])))
     seen = json.loads(next(line for line in out.splitlines() if line.startswith("{")))
     assert seen == {"share_after_loading": 0.5, "gathered_after_loading": 0, "most_gathered_blocks": 2}
+
+
+def test_a_misshapen_weight_ends_a_sharded_load_on_all_ranks(shards, tmp_path):
+    weights = save_pangu(tmp_path / "pangu")
+    torch.save(
+        weights | {"transformer.h.1.mlp.c_fc.bias": torch.zeros(3)}, tmp_path / "pangu/pytorch_model.bin"
+    )
+    llm = f"model.llm={{name: {tmp_path / 'pangu'}, learn_vocabulary: 300}}"
+    arguments = [
+        "train",
+        "demo",
+        "--data",
+        shards,
+        "--out",
+        tmp_path / "run",
+        *TINY,
+        llm,
+        "runtime.placement=sharded",
+    ]
+    _, messages = finish(start(*deepspeed(2), "medvlfm", *arguments), status=1)
+    assert "h.1.mlp.c_fc.bias" in messages
+    assert "Traceback" not in messages

@@ -36,7 +36,7 @@ def fetch(config: TowerConfig) -> tuple[list[Path], Path | None]:
     """Its weights, and the configuration beside them if there is one."""
     if config.weights == "random":
         return [], None
-    source = Source.of(config)
+    source = Source(config.name)
     return source.weight_files(prefix=BLIP2_PREFIX), source.find("config.json")
 
 

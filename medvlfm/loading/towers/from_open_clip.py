@@ -31,7 +31,7 @@ class OpenClipTower(Tower):
 
 
 def fetch(config: TowerConfig) -> tuple[dict[str, Any], list[Path]]:
-    source, random = Source.of(config), config.weights == "random"
+    source, random = Source(config.name), config.weights == "random"
     description = source.description("open_clip_config.json", shapes_suffice=random)
     return description, [] if random else source.weight_files(WEIGHT_FILES)
 

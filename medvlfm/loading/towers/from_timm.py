@@ -44,7 +44,7 @@ def fetch(config: TowerConfig) -> tuple[str, Path | None]:
     """The name that builds the architecture, and the file with its weights unless they are random."""
     random = config.weights == "random"
     if "/" in config.name:
-        source = Source.of(config)
+        source = Source(config.name)
         return f"local-dir:{source.need('config.json').parent}", None if random else source.weight_files()[0]
     if random:
         return config.name, None
@@ -52,7 +52,7 @@ def fetch(config: TowerConfig) -> tuple[str, Path | None]:
     if origin is None or not origin.hf_hub_id:
         raise UserError(f"timm has no pretrained model named {config.name}. See timm.list_pretrained().")
     files = (origin.hf_hub_filename or "model.safetensors", "pytorch_model.bin")
-    return config.name, Source(origin.hf_hub_id, config.revision).need(*files)
+    return config.name, Source(origin.hf_hub_id).need(*files)
 
 
 def load(config: TowerConfig, dtype: torch.dtype) -> Tower:

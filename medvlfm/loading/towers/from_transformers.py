@@ -50,7 +50,7 @@ def fetch(config: TowerConfig) -> tuple[Any, Any]:
     fetch_network(config)
     if config.mean and config.std:
         return None, None
-    processor = Source.of(config).description("preprocessor_config.json", shapes_suffice=False)
+    processor = Source(config.name).description("preprocessor_config.json", shapes_suffice=False)
     if not processor.keys() >= {"image_mean", "image_std"}:
         raise UserError(f"{config.name} gives no normalisation. Set the tower's mean and std.")
     return processor["image_mean"], processor["image_std"]
