@@ -13,6 +13,7 @@ from medvlfm.training.job import train
 
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch):
+    monkeypatch.setattr(sources, "try_to_load_from_cache", lambda *_, **__: None)
     monkeypatch.setattr(
         sources, "hf_hub_download", lambda name, *_, **__: pytest.fail(f"asked the hub for {name}")
     )

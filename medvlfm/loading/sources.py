@@ -4,14 +4,13 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from itertools import product
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
 import torch
 import yaml
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 
 from medvlfm.errors import UserError
@@ -58,11 +57,12 @@ class Source:
         if Path(self.name).is_absolute():
             return next((path for name in choices if (path := Path(self.name, name)).is_file()), None)
         repository, _, revision = self.name.partition("@")
-        for cached_only, name in product((True, False), choices):
+        for name in choices:
+            if isinstance(cached := try_to_load_from_cache(repository, name, revision=revision or None), str):
+                return Path(cached)
+        for name in choices:
             try:
-                return Path(
-                    hf_hub_download(repository, name, revision=revision or None, local_files_only=cached_only)
-                )
+                return Path(hf_hub_download(repository, name, revision=revision or None))
             except GatedRepoError:
                 raise UserError(
                     f"{repository} is gated. Accept its licence on huggingface.co, then run `hf auth login`."
