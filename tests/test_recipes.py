@@ -82,6 +82,14 @@ def test_only_keys_that_change_the_result_count_as_changes():
     assert changes_to_result(load_recipe("small"), changed) == ["seed was 42 and is now 1"]
 
 
+def test_a_vocabulary_may_move_but_not_change():
+    old, moved, other = (
+        load_recipe("pclmed", [f"model.llm.vocabulary={name}"]) for name in ("/a/opt", "/b/opt", "/a/gpt2")
+    )
+    assert changes_to_result(old, moved) == []
+    assert changes_to_result(old, other) == ["model.llm.vocabulary was opt and is now gpt2"]
+
+
 def test_the_manual_lists_every_key():
     manual = (ROOT / "docs/recipes.md").read_text()
     keys = [

@@ -42,6 +42,10 @@ class PackedText(NamedTuple):
         )
 
 
+def _named(module: nn.Module, prefix: str) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in module.named_parameters(prefix) if weight.requires_grad}
+
+
 class CaptionModel(nn.Module):
     def __init__(self, towers: Sequence[Tower], fusion: Fusion, qformer: QFormer, llm: LanguageModel) -> None:
         super().__init__()
@@ -49,26 +53,13 @@ class CaptionModel(nn.Module):
 
     def trainable_parts(self) -> dict[str, dict[str, nn.Parameter]]:
         """All that trains, by the part that sets its rate, and by the name that it has in a checkpoint."""
-        llm = self.llm
-        additions = nn.ModuleDict(
-            {"adapters": llm.adapters, "prefix_tuning": llm.prefix_tuning or nn.Identity()}
-        )
+        tuning = self.llm.prefix_tuning or nn.Identity()
         parts = {
-            "qformer": chain(
-                self.fusion.named_parameters("fusion"), self.qformer.named_parameters("qformer")
-            ),
-            "adapters": additions.named_parameters(),
-            "embeddings": (
-                (f"embeddings.{name}", weight) for name, weight in llm.embedding_weights().items()
-            ),
-        } | {
-            f"tower{number}": tower.named_parameters(f"towers.{number}")
-            for number, tower in enumerate(self.towers)
+            "qformer": _named(self.fusion, "fusion") | _named(self.qformer, "qformer"),
+            "adapters": _named(self.llm.adapters, "adapters") | _named(tuning, "prefix_tuning"),
+            "embeddings": _named(nn.ParameterDict(self.llm.embedding_weights()), "embeddings"),
         }
-        return {
-            part: {name: weight for name, weight in named if weight.requires_grad}
-            for part, named in parts.items()
-        }
+        return parts | {f"tower{at}": _named(tower, f"towers.{at}") for at, tower in enumerate(self.towers)}
 
     def trainable_weights(self) -> dict[str, nn.Parameter]:
         return {name: weight for part in self.trainable_parts().values() for name, weight in part.items()}
@@ -122,6 +113,5 @@ class CaptionModel(nn.Module):
         """The embeddings that decoding continues from, and which of their positions are visual."""
         (images, queries, _), device = visual_tokens.shape, visual_tokens.device
         text = self.llm.embed(torch.tensor(opening, device=device)).expand(images, -1, -1)
-        return torch.cat([visual_tokens, text], 1), torch.arange(
-            queries + len(opening), device=device
-        ) < queries
+        is_visual = torch.arange(queries + len(opening), device=device) < queries
+        return torch.cat([visual_tokens, text], 1), is_visual

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, get_args
 
@@ -18,6 +19,8 @@ BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yam
 _MODEL_FILES = (".json", ".safetensors", ".bin")
 # Frozen parts are recognised by their content, so the names that locate them may change.
 _PART_NAME = r"model\.(llm|towers\.\d+)\.name"
+# A run takes its own copy from these, so only their last name must stay.
+_STARTING_POINTS = ("model.llm.vocabulary", "model.qformer.init_from")
 _FREE_ON_RESUME = re.compile(rf"runtime\..*|train\.save_every|{_PART_NAME}")
 _FREE_AFTER_TRAINING = re.compile(rf"(runtime|decode)\..*|{_PART_NAME}")
 
@@ -171,6 +174,8 @@ def _flatten(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def _changes(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     before, after = (dict(_flatten(recipe.model_dump(mode="json"))) for recipe in (old, new))
+    for keys, key in product((before, after), _STARTING_POINTS):
+        keys[key] = keys[key] and Path(keys[key]).name
     pairs = {key: (before.get(key), after.get(key)) for key in before | after}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 

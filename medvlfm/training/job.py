@@ -124,9 +124,8 @@ def _data_identity(splits: list[Split], valid: Split | None) -> str:
     trained = [
         [split.entry.content_sha256, [shard.samples for shard in split.entry.shards]] for split in splits
     ]
-    return hashlib.sha256(
-        json.dumps([trained, valid.entry.content_sha256 if valid else None]).encode()
-    ).hexdigest()
+    validated = valid.entry.content_sha256 if valid else None
+    return hashlib.sha256(json.dumps([trained, validated]).encode()).hexdigest()
 
 
 def _summary(state: Progress, total: int) -> dict[str, object]:
