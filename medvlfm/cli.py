@@ -4,22 +4,20 @@ import json
 import os
 import re
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from medvlfm.console import say
 from medvlfm.errors import SharedError, UserError
 from medvlfm.metrics.protocols import DEFAULT_PROTOCOL
+from medvlfm.output import check_new_files, show_captions, show_scores
 from medvlfm.runtime.ranks import join, leave
 
 if TYPE_CHECKING:
-    from medvlfm.evaluation.captioning import Captioned
-    from medvlfm.evaluation.scoring import Evaluator, Scores
+    from medvlfm.evaluation.scoring import Evaluator
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -31,8 +29,21 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")
 ]
 Shards = Annotated[Path, typer.Option(metavar="SHARDS", help="The folder that `prepare` wrote.")]
-Metrics = Annotated[str | None, typer.Option(metavar="A,B", help="Metrics to compute. Default: all.")]
-Protocol = Annotated[str, typer.Option(help="How captions are cleaned before scoring.")]
+Predictions = Annotated[Path, typer.Argument(help="A table with the columns ID and Caption.")]
+Metrics = Annotated[
+    str | None,
+    typer.Option(
+        metavar="A,B", help="Default: all of the protocol's. NAME:MODEL uses another scoring model."
+    ),
+]
+Protocol = Annotated[str, typer.Option(help="imageclef2023 to imageclef2026, or pclmed.")]
+Against = Annotated[
+    str | None,
+    typer.Option(metavar="FILE.csv", help="Compare with these predictions, or with `shuffled` captions."),
+]
+PerSample = Annotated[
+    Path | None, typer.Option(metavar="FILE.csv", help="Write each pair's scores to a new file.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 CaptionFile = Annotated[
     Path | None, typer.Option(metavar="FILE.csv", help="Write ID,Caption rows to a new file.")
@@ -62,12 +73,12 @@ def demo(out: Annotated[Path, typer.Option(help="Where its files go.")] = Path("
     from medvlfm.demo.job import demo
     from medvlfm.demo.phantoms import names_same_finding
 
-    captioned, scores = demo(out)
-    for row in captioned[:5]:
-        print(f"{row.id}\n  drawn: {row.reference}\n  model: {row.caption}")
-    _print_scores(scores, as_json=False)
-    right = sum(names_same_finding(row.caption, row.reference) for row in captioned)
-    print(f"Right kind and side: {right} of {len(captioned)} unseen phantoms ({right / len(captioned):.1%})")
+    pairs, scores = demo(out)
+    for name, caption, reference in zip(pairs.ids[:5], pairs.candidates, pairs.references, strict=False):
+        print(f"{name}\n  drawn: {reference}\n  model: {caption}")
+    show_scores(scores)
+    right = sum(map(names_same_finding, pairs.candidates, pairs.references))
+    print(f"Right kind and side: {right} of {len(pairs.ids)} unseen phantoms ({right / len(pairs.ids):.1%})")
 
 
 @app.command()
@@ -103,16 +114,23 @@ def plan(
 
 
 @app.command()
-def fetch(recipe: RecipeName, overrides: Overrides = None, metrics: Metrics = None) -> None:
-    """Download what a recipe needs, for nodes without internet."""
+def fetch(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    metrics: Metrics = None,
+    protocol: Protocol = DEFAULT_PROTOCOL,
+) -> None:
+    """Download what a recipe and the metrics need, for nodes without internet."""
     from medvlfm.recipes import load_recipe
 
     settings = load_recipe(recipe, overrides or [])
-    _evaluator(metrics, DEFAULT_PROTOCOL)
     from medvlfm.loading.model import fetch_parts
+    from medvlfm.training.captioning import validation_evaluator
 
     fetch_parts(settings, new_run=True)
-    say(f"All files of {recipe} are at hand. Jobs that share this HF_HOME need no internet.")
+    validation_evaluator(settings, join())
+    but = "" if _evaluator(metrics, protocol).complete else ", except for the missing metrics"
+    say(f"All files of {recipe} are at hand{but}. Jobs that share this HF_HOME need no internet.")
 
 
 @app.command()
@@ -144,12 +162,12 @@ def caption(
     paths = [Path(text) for text in inputs if text not in overrides]
     if not paths:
         raise UserError("There is nothing to caption. Name an image, a folder of images, or shards.")
-    _check_new_file(out)
+    check_new_files({"--out": out})
     from medvlfm.evaluation.jobs import caption
 
     captioned, problems = caption(model, paths, overrides, join())
     if captioned:
-        _write_captions(captioned, out)
+        show_captions(captioned, out)
     if problems:
         summary = f"{len(problems):,} of {len(problems) + len(captioned):,} images have no caption."
         raise SharedError("\n".join([summary, *problems]))
@@ -163,85 +181,74 @@ def evaluate(
     split: Annotated[str, typer.Option(help="The split to caption.")] = "valid",
     metrics: Metrics = None,
     protocol: Protocol = DEFAULT_PROTOCOL,
+    against: Against = None,
+    per_sample: PerSample = None,
     as_json: AsJson = False,
     out: CaptionFile = None,
 ) -> None:
-    """Caption a split and score it."""
-    _check_new_file(out)
-    evaluator = _evaluator(metrics, protocol)
-    from medvlfm.evaluation.jobs import evaluate
+    """Caption a split and score it. The same command again continues."""
+    from medvlfm.data.shards import open_split
+    from medvlfm.evaluation.pairs import read_rival
 
-    captioned, scores, captioner = evaluate(model, data, split, evaluator, overrides or [], join())
-    decode = captioner.recipe.decode.model_dump()
-    _print_scores(scores, as_json, model=model, step=captioner.step, split=split, decode=decode)
+    check_new_files({"--out": out, "--per-sample": per_sample})
+    with join().together():
+        images = open_split(data, split)
+        ids = (images.metadata(number)["id"] for number in range(len(images)))
+        rival = read_rival(against, ids, f"{data}'s split {split}")
+    evaluator = _evaluator(metrics, protocol)
+    from medvlfm.evaluation.jobs import Evaluation
+
+    evaluation = Evaluation.of(model, split, images, overrides or [], join())
     if out:
-        _write_captions(captioned, out)
+        show_captions(list(zip(evaluation.pairs.ids, evaluation.pairs.candidates, strict=True)), out)
+    scores = evaluator.compare(evaluation.pairs, rival)
+    join().on_first(lambda: evaluation.record(scores))
+    show_scores(scores, as_json, per_sample, **evaluation.context)
 
 
 @app.command()
 def score(
-    predictions: Annotated[Path, typer.Argument(help="A table with the columns ID and Caption.")],
+    predictions: Predictions,
     references: Annotated[Path, typer.Argument(help="The same, with the true captions.")],
+    images: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The images or shards, for the CLIP scores.")
+    ] = None,
     metrics: Metrics = None,
     protocol: Protocol = DEFAULT_PROTOCOL,
+    against: Against = None,
+    per_sample: PerSample = None,
     as_json: AsJson = False,
 ) -> None:
     """Score anybody's predictions."""
-    from medvlfm.evaluation.scoring import read_pairs
+    from medvlfm.evaluation.pairs import read_pairs, read_rival
 
-    evaluator = _evaluator(metrics, protocol)
+    check_new_files({"--per-sample": per_sample})
     with join().together():
-        pairs = read_pairs(predictions, references)
-    _print_scores(evaluator.score(*pairs), as_json)
+        pairs = read_pairs(predictions, references, images)
+        rival = read_rival(against, pairs.ids, str(references))
+    evaluator = _evaluator(metrics, protocol, images=images is not None)
+    show_scores(evaluator.compare(pairs, rival), as_json, per_sample)
 
 
-def _evaluator(metrics: str | None, protocol: str) -> "Evaluator":
+@app.command()
+def submit(
+    predictions: Predictions,
+    protocol: Annotated[str, typer.Option(help="The challenge: imageclef2023 to imageclef2026.")],
+    ids: Annotated[Path, typer.Option(metavar="FILE", help="The challenge's IDs: a table, or one a line.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.zip", help="A new file.")],
+) -> None:
+    """Write a challenge submission, checked by that year's rules."""
+    from medvlfm.evaluation.submission import submit
+
+    check_new_files({"--out": out})
+    submit(predictions, protocol, ids, out)
+
+
+def _evaluator(metrics: str | None, protocol: str, *, images: bool = True) -> "Evaluator":
     from medvlfm.evaluation.scoring import Evaluator
 
-    return Evaluator(re.findall(r"[^,\s]+", metrics or ""), join(), protocol)
-
-
-def _check_new_file(path: Path | None) -> None:
-    """Before the work, so that none of it is lost."""
-
-    def check() -> None:
-        if path:
-            if path.exists():
-                raise UserError(f"{path} already exists. Choose another --out, or delete it.")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch(exist_ok=False)
-            path.unlink()
-
-    join().on_first(check)
-
-
-def _write_captions(captioned: Sequence["Captioned"], path: Path | None) -> None:
-    from medvlfm.data.tables import write_captions
-
-    if not join().first:
-        return
-    rows = [(row.id, row.caption) for row in captioned]
-    if path is None:
-        write_captions(sys.stdout, rows)
-        return
-    with path.open("x", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        write_captions(file, rows)
-    say(f"Wrote {len(rows):,} captions to {path}.")
-
-
-def _print_scores(scores: "Scores", as_json: bool, **context: Any) -> None:
-    if not join().first:
-        return
-    if as_json:
-        print(json.dumps(context | asdict(scores), indent=2))
-        return
-    print(f"Protocol {scores.protocol}, {scores.samples:,} samples")
-    for name, value in scores.metrics.items():
-        baseline = scores.other_images.get(name)
-        note = "" if baseline is None else f"  ({baseline:.6f} against other images' references)"
-        print(f"{name:8}{value:.6f}{note}")
-    for name, reason in scores.missing.items():
-        print(f"{name:8}missing. {reason}")
+    names = [name.strip() for name in (metrics or "").split(",") if name.strip()]
+    return Evaluator(names, join(), protocol, images=images)
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from medvlfm.data.prepare import prepare
 from medvlfm.demo.phantoms import write_phantoms
 from medvlfm.runtime.ranks import Ranks
 from medvlfm.training.job import train
+from tests.scoring_models import write_scoring_models
 from tests.support import tiny_recipe
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -19,6 +20,25 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MEDVLFM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty one."""
+    monkeypatch.setenv("MEDVLFM_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def judges(tmp_path_factory):
+    return write_scoring_models(tmp_path_factory.mktemp("judges"))
 
 
 @pytest.fixture(scope="session")
@@ -58,6 +78,7 @@ class Outcome(NamedTuple):
 @pytest.fixture
 def medvlfm(monkeypatch, capsys):
     """Runs a command in this process. Any exception that would print a traceback fails the test."""
+    monkeypatch.setattr(cli, "leave", lambda: None)  # DeepSpeed cannot join a second process group.
 
     def run(*arguments):
         capsys.readouterr()

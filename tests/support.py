@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,7 +16,6 @@ import torch
 from PIL import Image
 
 from medvlfm.loading.model import build_model
-from medvlfm.metrics import meteor
 from medvlfm.models.vocabulary import Vocabulary
 from medvlfm.recipes import load_recipe
 from medvlfm.runtime.device import Execution
@@ -38,7 +38,7 @@ TINY = [
     "runtime.workers=0",
 ]
 
-needs_java = pytest.mark.skipif(meteor.obstacle() is not None, reason="METEOR needs Java")
+needs_java = pytest.mark.skipif(shutil.which("java") is None, reason="METEOR needs Java")
 
 
 def shared(relative):

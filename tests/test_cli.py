@@ -44,9 +44,12 @@ def test_caption_takes_overrides_and_prints_to_standard_output(medvlfm, fluent, 
 
 
 def test_ranks_give_the_result_of_one_process(medvlfm, fluent, phantoms, shards, tmp_path):
+    fluent = shutil.copytree(fluent, tmp_path / "run", ignore=shutil.ignore_patterns("evaluations"))
     arguments = ["evaluate", fluent, "--data", shards, "--split", "train", *QUICK, "--json"]
+    arguments.append("runtime.caption_batch=4")
     torchrun = ["torchrun", "--nproc-per-node=3", f"--master-port={free_port()}", "-m", "medvlfm"]
     out, _ = finish(start(*torchrun, *arguments, "--out", tmp_path / "captions.csv"))
+    shutil.rmtree(fluent / "evaluations")
     assert json.loads(out) == json.loads(medvlfm(*arguments).out)
     assert (tmp_path / "captions.csv").read_text() == medvlfm("caption", fluent, phantoms / "train").out
 
@@ -117,6 +120,15 @@ def mistakes(tmp_path_factory, phantoms, shards, trained):
         ("caption run images/test model.qformer.heads=2", ["model.qformer.heads cannot change"]),
         ("evaluate run --data shards --protocol imageclef", ["Did you mean imageclef2024"]),
         ("score nowhere.csv images/test_captions.csv", ["nowhere.csv is not a file", "Check the path"]),
+        ("score images/test_captions.csv images/test_captions.csv --metrics clipscore", ["Give --images"]),
+        ("score images/test_captions.csv images/test_captions.csv --metrics cider:bert", ["uses no model"]),
+        ("score images/test_captions.csv images/test_captions.csv --images images/valid", ["has no image"]),
+        ("evaluate run --data shards --metrics clinicalbleurt", ["Write clinicalbleurt:FOLDER"]),
+        ("evaluate run --data shards --metrics medbertscore", ["Write medbertscore:PACK.zip"]),
+        ("evaluate run --data shards --metrics bleurt:./nowhere", ["nowhere does not exist"]),
+        ("evaluate run --data shards --against images/test_captions.csv", ["lacks phantom_valid_0000"]),
+        ("evaluate run --data shards --out new --per-sample new", ["both name new"]),
+        ("train demo --data shards --out new train.select_by=all", ["all is not one metric"]),
         ("demo --out images", ["images exists and holds no demo", "Choose a new"]),
     ],
 )

@@ -15,7 +15,7 @@ def flush_to_disk(path: Path) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    draft = path.with_name(path.name + PARTIAL)
-    draft.write_text(text, encoding="utf-8")
+    draft = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
+    draft.write_text(text, encoding="utf-8", newline="")
     flush_to_disk(draft)
     draft.replace(path)

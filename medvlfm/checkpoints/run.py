@@ -25,6 +25,7 @@ class Run:
         self.log_path = folder / "log.jsonl"
         self.validation_path = folder / "validation.jsonl"
         self.tensorboard_path = folder / "tensorboard"
+        self.evaluations_path = folder / "evaluations"
         self.checkpoints = CheckpointStore(folder / "checkpoints")
         self._vocabulary_path = folder / "vocabulary.json"
         self._data_path = folder / "data.sha256"

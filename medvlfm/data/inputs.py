@@ -1,5 +1,6 @@
 """Lists the images that a user points at: files, folder trees and shards."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,12 +19,17 @@ class FileInput(NamedTuple):
         return str(self.path)
 
     def load(self) -> Sample:
+        return Sample(self.id, decode_image(self._read(), str(self.path))[0])
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._read()).hexdigest()
+
+    def _read(self) -> bytes:
         try:
             check_file_size(self.path.stat().st_size, str(self.path))
-            data = self.path.read_bytes()
+            return self.path.read_bytes()
         except OSError as error:
             raise UserError(f"{self.path} cannot be read ({error.strerror}). Check the file.") from None
-        return Sample(self.id, decode_image(data, str(self.path))[0])
 
 
 class ShardInput(NamedTuple):
@@ -39,6 +45,9 @@ class ShardInput(NamedTuple):
 
     def load(self) -> Sample:
         return self.split[self.number]
+
+    def fingerprint(self) -> str:
+        return self.split.metadata(self.number)["pixel_sha256"]
 
 
 Input = FileInput | ShardInput

@@ -3,8 +3,9 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -13,7 +14,7 @@ from medvlfm.errors import UserError, some_of
 SEPARATORS = ",\t;|"
 MOST_LINES_ABOVE_HEADER = 20
 COLUMN_NAMES = {
-    "ID": {"id", "imageid"},
+    "ID": {"id", "imageid", "imageclefmedical2025id"},
     "Caption": {"caption", "captions"},
     "CUIs": {"cuis", "cui", "concepts"},
     "PMCID": {"pmcid"},
@@ -32,33 +33,57 @@ class Row(NamedTuple):
 
 def read_rows(path: Path, column: str) -> Iterator[Row]:
     """Every row that is not empty. One that cannot be read with certainty carries its problem."""
+    with _opened(path) as file:
+        yield from _rows_below_header(file, path, column)
+
+
+def read_ids(path: Path) -> list[str]:
+    """The ID column of a table, or the lines of a plain list."""
+    with _opened(path) as file:
+        opening = [re.split(f"[{SEPARATORS}]", line) for line in islice(file, MOST_LINES_ABOVE_HEADER + 1)]
+        if not any(_positions(cells, "ID") for cells in opening):
+            file.seek(0)
+            return [line.strip() for line in file if line.strip()]
+    return [row.id for row in _sound(read_rows(path, "ID"), path)]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
     if not path.is_file():
         raise UserError(f"{path} is not a file. Check the path.")
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            yield from _rows_below_header(file, path, column)
+            yield file
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
 
 
 def read_column(path: Path, column: str) -> dict[str, str]:
     """The whole table by ID. Any doubtful row is an error."""
-    rows = list(read_rows(path, column))
-    for row in rows:
-        if row.problem:
-            raise UserError(f"{path}, line {row.line}: {row.problem}")
+    rows = list(_sound(read_rows(path, column), path))
     if repeated := [name for name, count in Counter(row.id for row in rows).items() if count > 1]:
         raise UserError(f"{path} repeats these IDs: {some_of(repeated)}. Keep one row for each.")
     return {row.id: row.value for row in rows}
 
 
+def _sound(rows: Iterable[Row], path: Path) -> Iterator[Row]:
+    for row in rows:
+        if row.problem:
+            raise UserError(f"{path}, line {row.line}: {row.problem}")
+        yield row
+
+
 def write_captions(file: TextIO, captions: Iterable[tuple[str, str]]) -> None:
+    write_rows(file, chain([("ID", "Caption")], captions))
+
+
+def write_rows(file: TextIO, rows: Iterable[Sequence[str | float]]) -> None:
     plain = csv.writer(file, lineterminator="\n")
     # With this line ending, `csv` would not quote a carriage return by itself.
     quoting = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    for row in (("ID", "Caption"), *captions):
-        cells = [f"'{cell}" if _FORMULA.match(cell) else cell for cell in row]
-        (quoting if "\r" in "".join(row) else plain).writerow(cells)
+    for row in rows:
+        cells = [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else str(cell) for cell in row]
+        (quoting if "\r" in "".join(cells) else plain).writerow(cells)
 
 
 def _unescape(cell: str) -> str:
@@ -82,7 +107,7 @@ def _rows_below_header(file: TextIO, path: Path, column: str) -> Iterator[Row]:
                     )
                 elif not padded[id_at]:
                     problem = "the row has no ID. Add it, or delete the row."
-                elif len(cells) == 1:
+                elif len(cells) == 1 and column != "ID":
                     problem = f"the row has no {separator!r} after its ID. Complete it, or delete the row."
                 yield Row(line, padded[id_at], padded[value_at], problem)
             line = header_line + reader.line_num + 1

@@ -11,24 +11,26 @@ import torch
 
 from medvlfm.console import say
 from medvlfm.data.prepare import prepare
-from medvlfm.data.shards import INDEX_NAME
+from medvlfm.data.shards import INDEX_NAME, open_split
 from medvlfm.demo.phantoms import write_phantoms
 from medvlfm.errors import UserError
-from medvlfm.evaluation.captioning import Captioned
-from medvlfm.evaluation.jobs import evaluate
-from medvlfm.evaluation.scoring import Evaluator, Scores
+from medvlfm.evaluation.jobs import Evaluation
+from medvlfm.evaluation.pairs import Pairs
+from medvlfm.evaluation.scores import Scores
+from medvlfm.evaluation.scoring import Evaluator
+from medvlfm.metrics.protocols import WORD_OVERLAP
 from medvlfm.runtime.ranks import Ranks
 
 PHANTOMS = {"train": 2400, "valid": 64, "test": 200}
 RANKS = 2
 
 
-def demo(out: Path) -> tuple[list[Captioned], Scores]:
+def demo(out: Path) -> tuple[Pairs, Scores]:
     """Run again, it continues where it stopped."""
     images, shards, run = out / "phantoms", out / "shards", out / "run"
     if not images.is_dir() and (out.is_file() or any(out.glob("[!.]*"))):
         raise UserError(f"{out} exists and holds no demo. Choose a new or empty folder for --out.")
-    evaluator = Evaluator(None, Ranks())
+    evaluator = Evaluator(WORD_OVERLAP, Ranks(), required=False)  # The others download gigabytes.
     if not images.is_dir():
         say(f"Drawing {sum(PHANTOMS.values()):,} phantoms in {images}.")
         out.mkdir(parents=True, exist_ok=True)
@@ -38,8 +40,10 @@ def demo(out: Path) -> tuple[list[Captioned], Scores]:
     if not (shards / INDEX_NAME).is_file():
         prepare(images, shards)
     _launch("train", "demo", "--data", str(shards), "--out", str(run))
-    captioned, scores, _ = evaluate(str(run), shards, "test", evaluator, [], Ranks())
-    return captioned, scores
+    evaluation = Evaluation.of(str(run), "test", open_split(shards, "test"), [], Ranks())
+    scores = evaluator.score(evaluation.pairs)
+    evaluation.record(scores)
+    return evaluation.pairs, scores
 
 
 def _launch(*arguments: str) -> None:

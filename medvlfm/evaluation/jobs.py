@@ -1,32 +1,83 @@
 """The `caption` and `evaluate` commands."""
 
+import io
+import json
 from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
+from medvlfm.cache import digest
+from medvlfm.checkpoints.files import write_whole
+from medvlfm.checkpoints.run import find_checkpoint
 from medvlfm.console import say
-from medvlfm.data.inputs import find_inputs, split_inputs
-from medvlfm.data.shards import open_split
-from medvlfm.evaluation.captioning import Captioned, caption_and_score, caption_inputs
-from medvlfm.evaluation.scoring import Evaluator, Scores
+from medvlfm.data.inputs import find_inputs
+from medvlfm.data.shards import Split
+from medvlfm.data.tables import write_captions
+from medvlfm.evaluation.captioning import caption_inputs, caption_split, split_pairs
+from medvlfm.evaluation.journal import Journal, evaluation_folder
+from medvlfm.evaluation.pairs import Pairs
+from medvlfm.evaluation.scores import Scores
 from medvlfm.inference import Captioner
+from medvlfm.recipes import load_trained_recipe
+from medvlfm.runtime.device import plan_execution
+from medvlfm.runtime.memory import free_gpu_memory
 from medvlfm.runtime.ranks import Ranks
 
 
 def caption(
     model: str, paths: Sequence[Path], overrides: Sequence[str], ranks: Ranks
-) -> tuple[list[Captioned], list[str]]:
+) -> tuple[list[tuple[str, str]], list[str]]:
+    """IDs with their captions, and a message for each unreadable image."""
     with ranks.together():
         inputs = find_inputs(paths)
     captioner = Captioner.load(model, overrides, ranks)
     say(f"Captioning {len(inputs):,} images with step {captioner.step} of {model} ({captioner.execution}).")
-    return caption_inputs(captioner, inputs, ranks)
+    captions, problems = caption_inputs(captioner, inputs, ranks)
+    return [(inputs[number].id, text) for number, text in captions.items()], problems
 
 
-def evaluate(
-    model: str, data: Path, split: str, evaluator: Evaluator, overrides: Sequence[str], ranks: Ranks
-) -> tuple[list[Captioned], Scores, Captioner]:
-    with ranks.together():
-        inputs = split_inputs(open_split(data, split))
-    captioner = Captioner.load(model, overrides, ranks)
-    say(f"Evaluating step {captioner.step} of {model} on {len(inputs):,} images ({captioner.execution}).")
-    return *caption_and_score(captioner, inputs, evaluator, ranks), captioner
+@dataclass(frozen=True)
+class Evaluation:
+    """A split's captions, safe on disk before any metric runs."""
+
+    pairs: Pairs
+    folder: Path
+    context: dict[str, Any]
+
+    @classmethod
+    def of(cls, model: str, name: str, split: Split, overrides: Sequence[str], ranks: Ranks) -> "Evaluation":
+        with ranks.together():
+            run, checkpoint = find_checkpoint(model)
+            recipe = load_trained_recipe(run.recipe_path, overrides)
+            execution = plan_execution(recipe.runtime, ranks)
+        step, decode = checkpoint.manifest.step, recipe.decode.model_dump()
+        # All that decides the captions. The first rank's view counts, since training may be going on.
+        made_by = [
+            [file.sha256 for file in checkpoint.manifest.files.values()],
+            recipe.model_dump(mode="json", exclude={"runtime"}),
+            [version("medvlfm"), execution.device.type, str(execution.dtype), split.entry.content_sha256],
+        ]
+        step, folder = ranks.gather(
+            (step, evaluation_folder(run, f"{name}-step-{step}-{digest(made_by)[:12]}"))
+        )[0]
+        journal = Journal(folder, ranks)
+        captions = journal.captions
+        if captions:
+            say(f"{len(captions):,} of {len(split):,} captions are already in {folder}.")
+        if len(captions) < len(split):
+            captioner = Captioner.load(f"{run.folder}@{step}", overrides, ranks)
+            say(f"Evaluating step {step} of {model} on {len(split):,} images ({captioner.execution}).")
+            captions = caption_split(captioner, split, ranks, journal)
+            del captioner
+            free_gpu_memory()
+        pairs, table = split_pairs(split, captions, ranks), io.StringIO()
+        write_captions(table, zip(pairs.ids, pairs.candidates, strict=True))
+        ranks.on_first(lambda: write_whole(folder / "captions.csv", table.getvalue()))
+        say(f"The captions are in {folder / 'captions.csv'}.")
+        return cls(pairs, folder, {"model": model, "step": step, "split": name, "decode": decode})
+
+    def record(self, scores: Scores) -> None:
+        with (self.folder / "scores.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(self.context | scores.summary()) + "\n")

@@ -1,99 +1,160 @@
-"""Scores captions, with the metrics shared out over the ranks."""
+"""Scores captions, with the work shared out over the ranks."""
 
-import subprocess
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import count
+from textwrap import shorten
 
-from medvlfm.console import say
-from medvlfm.data.images import without_extension
-from medvlfm.data.tables import read_column
-from medvlfm.errors import UserError, some_of, suggest
-from medvlfm.metrics.protocols import DEFAULT_PROTOCOL, PROTOCOLS
-from medvlfm.metrics.registry import METRICS, SCORERS, Scorer, canonical_name
-from medvlfm.metrics.rouge import score_against_other_images
+import numpy as np
+
+from medvlfm.cache import MOST_SCORE_BYTES, cache_folder, trim
+from medvlfm.console import progress, say
+from medvlfm.errors import SharedError, UserError
+from medvlfm.evaluation.bootstrap import Measure
+from medvlfm.evaluation.pairs import Pairs, Rival
+from medvlfm.evaluation.scores import Scores
+from medvlfm.metrics.protocols import DEFAULT_PROTOCOL, find_protocol
+from medvlfm.metrics.registry import METRICS, Selection, canonical_name
+from medvlfm.metrics.rouge import Rouge
+from medvlfm.metrics.scorer import Corpus, Scorer
+from medvlfm.runtime.memory import free_gpu_memory
 from medvlfm.runtime.ranks import Ranks
 
-
-@dataclass(frozen=True)
-class Scores:
-    protocol: str
-    samples: int
-    metrics: dict[str, float]
-    other_images: dict[str, float]
-    missing: dict[str, str]
+# A rank's rows and their statistics, or why it has none.
+Outcome = list[tuple[list[int], np.ndarray]] | str
 
 
 class Evaluator:
     """Made before any captioning, so that a metric that cannot run is reported before the work."""
 
-    def __init__(self, metrics: Sequence[str] | None, ranks: Ranks, protocol: str = DEFAULT_PROTOCOL) -> None:
-        """Named metrics must be able to run. Without names, all are taken and any may be missing."""
-        self._ranks, self._protocol = ranks, protocol.lower()
+    def __init__(
+        self,
+        metrics: Sequence[str],
+        ranks: Ranks,
+        protocol: str = DEFAULT_PROTOCOL,
+        *,
+        images: bool = True,
+        required: bool = True,
+    ) -> None:
+        """Named metrics must be able to run, if `required`. `all`, or no name, adds the protocol's."""
+        self._ranks = ranks
         with ranks.together():
-            if self._protocol not in PROTOCOLS:
-                raise UserError(f"{protocol} is not an available protocol. {suggest(protocol, PROTOCOLS)}")
-            self._names = set(map(canonical_name, metrics or METRICS))
-            wanted = [scorer for scorer in SCORERS if self._names.intersection(scorer.names)]
-            self._own: list[Scorer] = []
-            self._missing: dict[str, str] = {}
-            for scorer in wanted[ranks.rank :: ranks.size]:
-                if (obstacle := scorer.obstacle()) is None:
-                    self._own.append(scorer)
-                elif metrics:
-                    raise UserError(f"{obstacle}, or leave {', '.join(scorer.names)} out of the metrics.")
-                else:
-                    self._missing |= dict.fromkeys(scorer.names, f"{obstacle}.")
-        for missing in ranks.gather(self._missing):
-            for name, reason in missing.items():
-                say(f"{name} will be missing. {reason}")
+            self._protocol = find_protocol(protocol)
+            self._protocol.check()
+            self._selection = selection = Selection.of(metrics, self._protocol)
+        self._required = selection.named if required else set()
+        kinds = dict.fromkeys(METRICS[name] for name in selection.names)
+        made = {kind: kind(self._protocol, selection.models, ranks) for kind in kinds}
+        self._scorers = {name: made[METRICS[name]] for name in selection.names}
+        self._obstacles: dict[Scorer, str] = {}
+        for scorer in made.values():
+            if obstacle := next(filter(None, ranks.gather(_obstacle(scorer, images))), None):
+                names = [name for name in scorer.formulas if name in self._scorers]
+                if named := [name for name in names if name in self._required]:
+                    raise SharedError(f"{obstacle} Or leave {', '.join(named)} out of the metrics.")
+                say(f"{', '.join(names)} will be missing. {obstacle}")
+                self._obstacles[scorer] = obstacle
 
-    def score(self, candidates: Sequence[str], references: Sequence[str]) -> Scores:
-        """Every rank passes all pairs: BLEU, METEOR and CIDEr are not means over parts of a corpus."""
-        clean = PROTOCOLS[self._protocol]
-        texts = [clean(text) for text in candidates], [clean(text) for text in references]
-        values: dict[str, float] = {}
-        missing, other_images = dict(self._missing), {}
-        with ThreadPoolExecutor(len(SCORERS)) as pool:  # Java works while Python does.
-            results = [(scorer, pool.submit(scorer.score, *texts)) for scorer in self._own]
-            if "rouge1" in self._names and len(candidates) > 1:
-                other_images["rouge1"] = score_against_other_images(*texts)
-            for scorer, result in results:
-                try:
-                    values |= result.result()
-                except (ValueError, OSError, subprocess.SubprocessError) as error:
-                    missing |= dict.fromkeys(scorer.names, f"It failed: {error}")
-        for their_values, their_missing in self._ranks.gather((values, missing)):
-            values, missing = values | their_values, missing | their_missing
-        names = [name for name in METRICS if name in self._names]
-        return Scores(
-            protocol=self._protocol,
-            samples=len(candidates),
-            metrics={name: values[name] for name in names if name in values},
-            other_images=other_images,
-            missing={name: missing[name] for name in names if name in missing},
-        )
+    @property
+    def complete(self) -> bool:
+        return not self._obstacles
+
+    def label(self, typed: str) -> str:
+        """A metric's name in the results, which includes its model unless that is the official one."""
+        name = canonical_name(typed)
+        return self._scorers[name].label(name)
+
+    def score(self, pairs: Pairs) -> Scores:
+        """Every rank passes all pairs: BLEU, METEOR, CIDEr and idf are not means over parts of a corpus."""
+        corpus = self._clean(pairs)
+        runnable = [
+            scorer for scorer in dict.fromkeys(self._scorers.values()) if scorer not in self._obstacles
+        ]
+        results: dict[Scorer, np.ndarray | str] = {**self._obstacles}
+        everyone = zip(*self._ranks.gather(self._measure_share(runnable, corpus)), strict=True)
+        results |= {scorer: _join(outcomes) for scorer, outcomes in zip(runnable, everyone, strict=True)}
+        measures, methods, missing, other_images = {}, {}, {}, {}
+        for name, scorer in self._scorers.items():
+            label, result = scorer.label(name), results[scorer]
+            if isinstance(result, str):
+                missing[label] = result
+            elif not math.isfinite((measure := Measure(result, scorer.formulas[name])).value):
+                missing[label] = "It has no value: no pair counts, or its model gave NaN."
+            else:
+                measures[label], methods[label] = measure, scorer.method
+                if isinstance(scorer, Rouge) and (value := scorer.against_other_images(corpus)) is not None:
+                    other_images[label] = value
+        failed = [label for label in map(self.label, sorted(self._required)) if label in missing]
+        missing |= self._protocol.absent if self._selection.whole_protocol else {}
+        return Scores(self._protocol.name, pairs.ids, measures, methods, other_images, missing, failed)
+
+    def compare(self, pairs: Pairs, rival: Rival | None) -> Scores:
+        scores = self.score(pairs)
+        return replace(scores, against=(rival.name, self.score(rival.on(pairs)))) if rival else scores
+
+    def _clean(self, pairs: Pairs) -> Corpus:
+        raw = pairs.candidates, pairs.references
+        candidates, references = self._ranks.on_first(lambda: list(map(self._protocol.clean, raw)))
+        rule = self._protocol.both_empty
+        judged = zip(*(raw if rule == "raw" else (candidates, references)), strict=True)
+        return Corpus(candidates, references, [rule != "never" and not any(p) for p in judged], pairs.images)
+
+    def _measure_share(self, scorers: list[Scorer], corpus: Corpus) -> list[Outcome]:
+        turn, ranks = count(), self._ranks
+        shares = {
+            scorer: [part for part in scorer.parts(corpus) if next(turn) % ranks.size == ranks.rank]
+            for scorer in scorers
+        }
+        with ThreadPoolExecutor() as pool:
+            beside = {s: pool.submit(_measure, s, corpus, shares[s]) for s in scorers if s.in_background}
+            outcomes = {}
+            for scorer in scorers:
+                if scorer not in beside:
+                    outcomes[scorer] = _measure(scorer, corpus, shares[scorer])
+                    free_gpu_memory()
+            outcomes |= {scorer: future.result() for scorer, future in beside.items()}
+        if ranks.local_rank == 0:
+            trim(cache_folder("scores"), MOST_SCORE_BYTES)
+        return [outcomes[scorer] for scorer in scorers]
 
 
-def read_pairs(predictions: Path, references: Path) -> tuple[list[str], list[str]]:
-    """Both tables' captions, in the references' order. Their IDs must match one to one."""
-    predicted, expected = _read_captions(predictions), _read_captions(references)
-    faults = []
-    if absent := [name for name in expected if name not in predicted]:
-        faults.append(f"lacks {some_of(absent)}")
-    if unknown := [name for name in predicted if name not in expected]:
-        faults.append(f"has the unknown IDs {some_of(unknown)}")
-    if faults:
-        raise UserError(
-            f"{predictions} {' and '.join(faults)}. It needs one row for each ID in {references}."
-        )
-    return [predicted[name] for name in expected], list(expected.values())
+def _obstacle(scorer: Scorer, images: bool) -> str | None:
+    if scorer.needs_images and not images:
+        return "It compares captions with their images. Give --images DIR."
+    try:
+        scorer.check()
+    except Exception as error:
+        return _reason(error)
+    return None
 
 
-def _read_captions(path: Path) -> dict[str, str]:
-    if not (captions := read_column(path, "Caption")):
-        raise UserError(f"{path} has a header but no rows. Add the captions.")
-    # Some tables give file names for IDs. If only extensions tell two apart, they are part of the ID.
-    bare = {without_extension(name): caption for name, caption in captions.items()}
-    return bare if len(bare) == len(captions) else captions
+def _measure(scorer: Scorer, corpus: Corpus, parts: list[list[int]]) -> Outcome:
+    """Whatever goes wrong in one metric, the others and the captions must survive."""
+    shown = progress(next(iter(scorer.formulas)), len(parts)) if len(parts) > 1 else nullcontext(lambda: None)
+    measured = []
+    try:
+        with shown as advance:
+            for rows, statistics in zip(parts, scorer.measure(corpus, parts) if parts else (), strict=True):
+                measured.append((rows, statistics))
+                advance()
+    except Exception as error:
+        return f"It failed. {_reason(error)}"
+    return measured
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, UserError) else shorten(f"{type(error).__name__}: {error}", 300)
+
+
+def _join(outcomes: Sequence[Outcome]) -> np.ndarray | str:
+    """All ranks' statistics in the corpus's order, or the first rank's failure."""
+    measured = []
+    for outcome in outcomes:
+        if isinstance(outcome, str):
+            return outcome
+        measured += outcome
+    rows, statistics = map(np.concatenate, zip(*measured, strict=True))
+    return statistics[rows.argsort()]

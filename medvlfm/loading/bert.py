@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from medvlfm.loading.sources import Source, explaining_failure
-from medvlfm.loading.weights import below, fill, read_tensors
+from medvlfm.loading.sources import Source
+from medvlfm.loading.weights import below, explaining_failure, fill, read_tensors
 from medvlfm.models.qformer import QFormer
 
 

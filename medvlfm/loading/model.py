@@ -9,11 +9,11 @@ from torch import nn
 
 from medvlfm.config import Recipe, TowerConfig
 from medvlfm.loading.language import load_network
-from medvlfm.loading.sources import Source, explaining_failure
+from medvlfm.loading.sources import Source
 from medvlfm.loading.towers import loader
 from medvlfm.loading.transformers_models import fetch_network
 from medvlfm.loading.vocabularies import borrowed_vocabulary, most_rows, pretrained_vocabulary
-from medvlfm.loading.weights import randomise
+from medvlfm.loading.weights import explaining_failure, randomise
 from medvlfm.models.captioner import CaptionModel
 from medvlfm.models.language import LanguageModel
 from medvlfm.models.qformer import QFormer

@@ -1,14 +1,11 @@
 """Finds the files of a frozen part: on disk, in the hub's cache, or on the hub."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
-import torch
 import yaml
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
@@ -21,20 +18,6 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-
-
-@contextmanager
-def explaining_failure(key: str, name: str) -> Iterator[None]:
-    """The libraries report a wrong file, option or size in many ways, and none names the key."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from None
-    except torch.OutOfMemoryError:
-        raise UserError(f"{key}: {name} does not fit in the GPU's memory. See `medvlfm plan`.") from None
-    except Exception as error:
-        cause = f"{type(error).__name__}: {shorten(str(error), 300)}"
-        raise UserError(f"{key}: cannot load {name} ({cause}). Check its name, files and options.") from None
 
 
 @cache
@@ -88,6 +71,11 @@ class Source:
         if shapes_suffice and (shapes := known_models().get(self.name.partition("@")[0])):
             return dict(shapes)
         return json.loads(self.need(file).read_bytes())
+
+    def tokenizer_files(self) -> list[Path]:
+        file = self.need("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spm.model")
+        merges = [self.need("merges.txt")] if file.name == "vocab.json" else []
+        return [file, *merges, self.need("tokenizer_config.json")]
 
     def weight_files(self, choices: tuple[str, ...] = WEIGHT_FILES, prefix: str = "") -> list[Path]:
         """Of a checkpoint in several files, only those with keys under `prefix`."""

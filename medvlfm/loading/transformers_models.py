@@ -1,6 +1,5 @@
 """Builds transformers' models, for towers and language models alike. No code from a repository runs."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,24 +38,29 @@ def read_config(part: PartConfig) -> Any:
     return config_class.from_dict(fields | part.options)
 
 
-def fetch_network(part: PartConfig) -> Path | None:
-    """The folder with its weights, unless they are random."""
+def fetch_network(part: PartConfig) -> None:
     read_config(part)
-    return None if part.weights == "random" else Source(part.name).weight_files()[0].parent
+    if part.weights != "random":
+        Source(part.name).weight_files()
 
 
 def build_network(auto_class: Any, part: PartConfig, config: Any, dtype: torch.dtype) -> Any:
-    if (folder := fetch_network(part)) is None:
+    if part.weights == "random":
         return auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
-    network, report = auto_class.from_pretrained(
-        folder,
+    return load_pretrained(auto_class, Source(part.name), config, dtype)
+
+
+def load_pretrained(model_class: Any, source: Source, config: Any, dtype: torch.dtype, **options: Any) -> Any:
+    network, report = model_class.from_pretrained(
+        source.weight_files()[0].parent,
         config=config,
         dtype=dtype,
         trust_remote_code=False,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # Refused below, by name.
+        **options,
     )
-    # Classifier checkpoints lack the pooler, which no tower uses.
+    # Classifier checkpoints lack the pooler, which no tower or BERTScore uses.
     missing = [name for name in report["missing_keys"] if not name.startswith("pooler.")]
-    refuse_gaps(part.name, missing, list(report["mismatched_keys"]))
+    refuse_gaps(source.name, missing, list(report["mismatched_keys"]))
     return network

@@ -9,8 +9,9 @@ from transformers import AutoTokenizer
 
 from medvlfm.config import LanguageModelConfig, PartConfig, Recipe
 from medvlfm.errors import UserError
-from medvlfm.loading.sources import Source, explaining_failure
+from medvlfm.loading.sources import Source
 from medvlfm.loading.transformers_models import read_config
+from medvlfm.loading.weights import explaining_failure
 from medvlfm.models.vocabulary import Vocabulary, tidy
 
 PANGU_VOCABULARY = "facebook/opt-2.7b"
@@ -50,11 +51,8 @@ def _owner(llm: LanguageModelConfig) -> PartConfig:
 
 
 def _from_transformers(source: Source, config: Any) -> Vocabulary:
-    file = source.need("tokenizer.json", "vocab.json", "tokenizer.model")
-    if file.name == "vocab.json":
-        source.need("merges.txt")
-    source.need("tokenizer_config.json")
-    tokenizer = AutoTokenizer.from_pretrained(file.parent, config=config, trust_remote_code=False)
+    folder = source.tokenizer_files()[0].parent
+    tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     if (stop := tokenizer.eos_token_id) is None:
         raise UserError(
             f"{source.name} has no end-of-text token. Set model.llm.vocabulary to a model with one."

@@ -1,8 +1,10 @@
 """Reads checkpoints of frozen parts strictly, or draws their weights at random."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
+from textwrap import shorten
 from zipfile import is_zipfile
 
 import torch
@@ -11,6 +13,20 @@ from torch import Tensor, nn
 
 from medvlfm.errors import UserError, some_of
 from medvlfm.runtime.sharding import whole
+
+
+@contextmanager
+def explaining_failure(key: str, name: str) -> Iterator[None]:
+    """The libraries report a wrong file, option or size in many ways, and none names the key."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
+    except torch.OutOfMemoryError:
+        raise UserError(f"{key}: {name} does not fit in the GPU's memory. See `medvlfm plan`.") from None
+    except Exception as error:
+        cause = f"{type(error).__name__}: {shorten(str(error), 300)}"
+        raise UserError(f"{key}: cannot load {name} ({cause}). Check its name, files and options.") from None
 
 
 def read_tensors(files: Sequence[Path]) -> dict[str, Tensor]:

@@ -1,1 +1,1 @@
-"""Caption metrics and the protocols that say how text is cleaned for them."""
+"""Caption metrics, and the protocols that say how they are applied."""

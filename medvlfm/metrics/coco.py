@@ -1,23 +1,44 @@
-"""Corpus BLEU and CIDEr-D, by pycocoevalcap."""
+"""BLEU and CIDEr-D, by pycocoevalcap."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import ClassVar
 
-from pycocoevalcap.bleu.bleu import Bleu
-from pycocoevalcap.cider.cider import Cider
+import numpy as np
+from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
+from pycocoevalcap.cider.cider import Cider as CocoCider
 
-BLEU_NAMES = ("bleu1", "bleu2", "bleu3", "bleu4")
-
-
-def _keyed(texts: Sequence[str]) -> dict[int, list[str]]:
-    return {number: [text] for number, text in enumerate(texts)}
-
-
-def bleu(candidates: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    scores, _ = Bleu(len(BLEU_NAMES)).compute_score(_keyed(references), _keyed(candidates), verbose=0)
-    return dict(zip(BLEU_NAMES, scores, strict=True))
+from medvlfm.errors import UserError
+from medvlfm.metrics.scorer import Corpus, Scorer, mean_of
 
 
-def cider(candidates: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    if not any(reference.split() for reference in references):
-        raise ValueError("every reference is empty once cleaned")
-    return {"cider": float(Cider().compute_score(_keyed(references), _keyed(candidates))[0])}
+def _bleu(order: int, sums: np.ndarray) -> np.ndarray:
+    """The statistics are both lengths, then the matches and the candidate's n-grams of each order."""
+    ratio = (sums[..., 0] + 1e-15) / (sums[..., 1] + 1e-9)
+    precisions = (sums[..., 2 : 2 + order] + 1e-15) / (sums[..., 6 : 6 + order] + 1e-9)
+    return precisions.prod(-1) ** (1 / order) * np.exp(np.minimum(0, 1 - 1 / ratio))
+
+
+class Bleu(Scorer):
+    formulas: ClassVar = {f"bleu{order}": partial(_bleu, order) for order in range(1, 5)}
+    method = "corpus BLEU, pycocoevalcap 1.2"
+
+    def measure(self, corpus: Corpus, parts: Sequence[list[int]]) -> Iterator[np.ndarray]:
+        for rows in parts:
+            counts = (cook_test(corpus.candidates[at], cook_refs([corpus.references[at]])) for at in rows)
+            yield np.array([[c["testlen"], *c["reflen"], *c["correct"], *c["guess"]] for c in counts], float)
+
+
+class Cider(Scorer):
+    formulas: ClassVar = {"cider": mean_of(0)}
+    method = "CIDEr-D, pycocoevalcap 1.2"
+
+    def measure(self, corpus: Corpus, parts: Sequence[list[int]]) -> Iterator[np.ndarray]:
+        if not any(reference.split() for reference in corpus.references):
+            raise UserError("Every reference is empty once cleaned.")
+        references, candidates = (
+            {at: [text] for at, text in enumerate(side)} for side in (corpus.references, corpus.candidates)
+        )
+        _, scores = CocoCider().compute_score(references, candidates)
+        for rows in parts:
+            yield np.stack([scores[rows], np.ones(len(rows))], -1)

@@ -1,44 +1,64 @@
-"""METEOR 1.5, by the jar inside pycocoevalcap.
+"""METEOR 1.5. Its jar aligns each pair, and the formula here combines the statistics."""
 
-That package's own wrapper has no timeout, and hangs when Java fails.
-"""
-
-import re
-import shutil
-import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import ClassVar
 
-import pycocoevalcap.meteor.meteor
+import numpy as np
 
-JAR = Path(pycocoevalcap.meteor.meteor.__file__).with_name("meteor-1.5.jar")
-# Under a locale with decimal commas, the jar cannot read its own numbers.
-JAVA_OPTIONS = ["-Xmx2G", "-Duser.language=en", "-Duser.country=US", "-Dfile.encoding=UTF-8"]
-JAVA_REMEDY = "Install Java (on Debian or Ubuntu: `apt install default-jre-headless`)"
+from medvlfm.errors import UserError
+from medvlfm.metrics import java
+from medvlfm.metrics.scorer import Corpus, Scorer
 
-
-def obstacle() -> str | None:
-    if shutil.which("java") is None:
-        return f"METEOR needs Java, and `java` is not on the PATH. {JAVA_REMEDY}"
-    if subprocess.run(["java", "-version"], capture_output=True, check=False).returncode:
-        return f"METEOR needs Java, and `java -version` fails. {JAVA_REMEDY}"
-    return None
+JAR = java.packaged("meteor/meteor-1.5.jar")
+# The jar's settings for English.
+ALPHA, BETA, GAMMA, DELTA = 0.85, 0.2, 0.6, 0.75
+STAGE_WEIGHTS = np.array([1.0, 0.6, 0.8, 0.6])
+# Statistics come in twos: the candidate's, then the reference's.
+LENGTHS, FUNCTION_WORDS, STAGES, CHUNKS, MATCHED = slice(0, 2), slice(2, 4), slice(4, 20), 20, slice(21, 23)
 
 
-def score(candidates: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+def _meteor(sums: np.ndarray) -> np.ndarray:
+    stages = sums[..., STAGES].reshape(*sums.shape[:-1], 4, 2, 2)  # Stage, content or function word, side.
+    matches = np.einsum("...gks,g,k->...s", stages, STAGE_WEIGHTS, [DELTA, 1 - DELTA])
+    lengths = DELTA * sums[..., LENGTHS] + (1 - 2 * DELTA) * sums[..., FUNCTION_WORDS]
+    precision, recall = np.moveaxis(matches / lengths, -1, 0)
+    fragmentation = sums[..., CHUNKS] / sums[..., MATCHED].mean(-1)
+    return np.nan_to_num((1 - GAMMA * fragmentation**BETA) / ((1 - ALPHA) / precision + ALPHA / recall))
+
+
+class Meteor(Scorer):
+    formulas: ClassVar = {"meteor": _meteor}
+    in_background = True
+    method = "corpus METEOR 1.5, -l en -norm"
+
+    def check(self) -> None:
+        java.check("METEOR")
+
+    def measure(self, corpus: Corpus, parts: Sequence[list[int]]) -> Iterator[np.ndarray]:
+        for rows in parts:
+            texts = [side[at] for side in (corpus.candidates, corpus.references) for at in rows]
+            # What `-norm` does, done first because the paraphrases are chosen by its result.
+            lines = java.transform(JAR, ["edu.cmu.meteor.util.Normalizer", "en", "true"], texts)
+            lines = [" ".join(line.lower().split()) for line in lines]
+            statistics = _align(lines[: len(rows)], lines[len(rows) :])
+            whole = (statistics[:, MATCHED] == statistics[:, LENGTHS]).all(1) & (statistics[:, CHUNKS] == 1)
+            statistics[whole, CHUNKS] = 0  # A perfect match is not fragmented.
+            yield statistics
+
+
+def _align(candidates: list[str], references: list[str]) -> np.ndarray:
+    from medvlfm.metrics.paraphrases import table_for
+
     with TemporaryDirectory() as folder:
-        files = Path(folder, "candidates"), Path(folder, "references")
-        for file, texts in zip(files, (candidates, references), strict=True):
-            file.write_text("".join(" ".join(text.split()) + "\n" for text in texts), encoding="utf-8")
-        result = subprocess.run(
-            ["java", *JAVA_OPTIONS, "-jar", JAR, *files, "-l", "en", "-norm"],
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=600 + len(candidates) / 20,
-            check=False,
-        )
-    if not (final := re.search(r"^Final score:\s+(\S+)", result.stdout, re.MULTILINE)):
-        raise ValueError(f"Java ended with status {result.returncode}: {result.stderr.strip()[:300]}")
-    return {"meteor": float(final[1])}
+        tests, truths, table = (Path(folder, name) for name in ("candidates", "references", "table.gz"))
+        tests.write_bytes(java.as_lines(candidates))
+        truths.write_bytes(java.as_lines(references))
+        table.write_bytes(table_for(candidates, references))
+        options: list[str | Path] = ["-l", "en", "-lower", "-a", table, "-ssOut"]
+        lines = java.run(JAR, ["Meteor", tests, truths, *options], len(candidates))
+    rows = [line.split()[-23:] for line in lines if line[:1].isdigit()]
+    if len(rows) != len(candidates):
+        raise UserError(f"METEOR scored {len(rows):,} of {len(candidates):,} captions. Check `java`.")
+    return np.array(rows, float)

@@ -1,17 +1,81 @@
-"""How each protocol cleans a caption before any metric sees it."""
+"""How each protocol cleans captions, and which metrics it asks for."""
 
 import re
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from medvlfm.errors import UserError, suggest
+from medvlfm.metrics import java
 
 DEFAULT_PROTOCOL = "imageclef2024"
+WORD_OVERLAP = ("rouge1", "bleu1", "bleu2", "bleu3", "bleu4", "meteor", "cider")
+ELEVEN = ("bertscore", *WORD_OVERLAP, "bleurt", "clipscore", "refclipscore")
 
 _DELETE_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
-def clean_like_challenge(caption: str) -> str:
+def clean_like_challenge(captions: Sequence[str]) -> list[str]:
     """Whitespace and non-ASCII symbols stay, as in the organisers' evaluator."""
-    return re.sub(r"\d+", "number", caption.lower()).translate(_DELETE_PUNCTUATION)
+    return [re.sub(r"\d+", "number", caption.lower()).translate(_DELETE_PUNCTUATION) for caption in captions]
 
 
-PROTOCOLS: dict[str, Callable[[str], str]] = {"imageclef2024": clean_like_challenge}
+def tokenize_like_coco(captions: Sequence[str]) -> list[str]:
+    """The tokenizer looks across lines, so a side is tokenised whole and in order."""
+    from pycocoevalcap.tokenizer.ptbtokenizer import PUNCTUATIONS, STANFORD_CORENLP_3_4_1_JAR
+
+    jar = java.packaged(f"tokenizer/{STANFORD_CORENLP_3_4_1_JAR}")
+    command = ["edu.stanford.nlp.process.PTBTokenizer", "-preserveLines", "-lowerCase"]
+    return [
+        " ".join(word for word in line.rstrip().split(" ") if word not in PUNCTUATIONS)
+        for line in java.transform(jar, command, captions)
+    ]
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    clean: Callable[[Sequence[str]], list[str]] = clean_like_challenge
+    metrics: tuple[str, ...] = ELEVEN
+    # When two empty captions get 1 in ROUGE-1 and BERTScore.
+    both_empty: Literal["cleaned", "raw", "never"] = "cleaned"
+    rouge_package: Literal["rouge-score", "rouge"] = "rouge-score"
+    idf: bool = False
+    bleurt: str = "lucadiliello/BLEURT-20"
+    # The challenge's metrics that medvlfm does not compute, with the reason.
+    absent: Mapping[str, str] = field(default_factory=dict)
+
+    def check(self) -> None:
+        if self.clean is tokenize_like_coco:
+            java.check(f"The protocol {self.name}")
+
+
+_FROM_2025 = Protocol(
+    "imageclef2025",
+    metrics=("bertscore", "bertscore_precision", "bertscore_recall", "rouge1", "bleurt"),
+    both_empty="raw",
+    idf=True,
+    bleurt="lucadiliello/BLEURT-20-D12",
+    absent={
+        "similarity": "It needs MedImageInsight's own code. Use the organisers' evaluator.",
+        "umls_f1": "It needs the organisers' UMLS-licensed MedCAT pack. Use their evaluator.",
+        "alignscore": "It needs AlignScore's own code. Use the organisers' evaluator.",
+    },
+)
+PROTOCOLS = {
+    protocol.name: protocol
+    for protocol in (
+        Protocol("imageclef2023"),
+        Protocol("imageclef2024"),
+        _FROM_2025,
+        replace(_FROM_2025, name="imageclef2026"),
+        Protocol("pclmed", tokenize_like_coco, both_empty="never", rouge_package="rouge"),
+    )
+}
+
+
+def find_protocol(typed: str) -> Protocol:
+    if (name := re.sub(r"[\W_]", "", typed.lower())) not in PROTOCOLS:
+        raise UserError(f"{typed} is not an available protocol. {suggest(name, PROTOCOLS)}")
+    return PROTOCOLS[name]

@@ -1,34 +1,63 @@
-"""The table of metrics."""
+"""The table of metrics, and how users name them."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from medvlfm.errors import UserError, suggest
-from medvlfm.metrics import coco, meteor, rouge
+from medvlfm.metrics.bertscore import BertScore
+from medvlfm.metrics.bleurt import Bleurt, ClinicalBleurt
+from medvlfm.metrics.clipscore import ClipScore
+from medvlfm.metrics.coco import Bleu, Cider
+from medvlfm.metrics.medbertscore import MedBertScore
+from medvlfm.metrics.meteor import Meteor
+from medvlfm.metrics.neural import NeuralScorer
+from medvlfm.metrics.protocols import Protocol
+from medvlfm.metrics.rouge import Rouge
+from medvlfm.metrics.scorer import Scorer
 
-
-@dataclass(frozen=True)
-class Scorer:
-    """Computes related metrics from all cleaned candidates and references."""
-
-    names: tuple[str, ...]
-    score: Callable[[Sequence[str], Sequence[str]], dict[str, float]]
-    # Says what keeps it from running on this machine, and the remedy.
-    obstacle: Callable[[], str | None] = lambda: None
-
-
-SCORERS = (
-    Scorer(("rouge1",), rouge.score),
-    Scorer(coco.BLEU_NAMES, coco.bleu),
-    Scorer(("meteor",), meteor.score, meteor.obstacle),
-    Scorer(("cider",), coco.cider),
-)
-METRICS = [name for scorer in SCORERS for name in scorer.names]
+SCORERS: list[type[Scorer]] = [
+    BertScore,
+    Rouge,
+    Bleu,
+    Meteor,
+    Cider,
+    Bleurt,
+    ClipScore,
+    ClinicalBleurt,
+    MedBertScore,
+]
+METRICS = {name: scorer for scorer in SCORERS for name in scorer.formulas}
+ALL = "all"
 
 
 def canonical_name(typed: str) -> str:
-    """Takes `ROUGE-1` for `rouge1`."""
-    name = typed.lower().replace("-", "").replace("_", "")
-    if name not in METRICS:
-        raise UserError(f"{typed} is not an available metric. {suggest(name, METRICS)}")
-    return name
+    """Takes `ROUGE-1` for `rouge1`, and leaves out any `:MODEL`."""
+    spellings = {name.replace("_", ""): name for name in (*METRICS, ALL)}
+    name = typed.partition(":")[0]
+    if (plain := re.sub(r"[-_\s]", "", name.lower())) not in spellings:
+        raise UserError(f"{name} is not an available metric. {suggest(plain, METRICS)}")
+    return spellings[plain]
+
+
+@dataclass(frozen=True)
+class Selection:
+    names: list[str]
+    # Those that the user spelt out.
+    named: set[str]
+    # By each scorer's first metric.
+    models: dict[str, str]
+    whole_protocol: bool
+
+    @classmethod
+    def of(cls, typed: Sequence[str], protocol: Protocol) -> "Selection":
+        named, models = {canonical_name(text) for text in typed} or {ALL}, dict[str, str]()
+        for text in typed:
+            if model := text.partition(":")[2].strip():
+                scorer = METRICS.get(name := canonical_name(text), Scorer)
+                if not issubclass(scorer, NeuralScorer):
+                    raise UserError(f"{name} uses no model. Remove :{model}.")
+                if (other := models.setdefault(next(iter(scorer.formulas)), model)) != model:
+                    raise UserError(f"{name} cannot use both {other} and {model}. Score once with each.")
+        wanted = named.union(protocol.metrics if ALL in named else ())
+        return cls([name for name in METRICS if name in wanted], named - {ALL}, models, ALL in named)

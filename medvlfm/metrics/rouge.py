@@ -1,34 +1,88 @@
-"""ROUGE-1 as the rouge-score package defines it, and the same against other images' references."""
+"""ROUGE-1 in both of its definitions, and the same against other images' references."""
 
-import random
 from collections import Counter
-from collections.abc import Sequence
-from statistics import fmean
+from collections.abc import Hashable, Iterator, Sequence
+from typing import ClassVar
 
+import numpy as np
 from rouge_score.tokenize import tokenize
 
-MOST_MISMATCHED_PAIRS = 50_000
+from medvlfm.metrics.scorer import Corpus, Scorer, mean_of
+
+Words = set[Hashable]
 
 
-def _words(texts: Sequence[str]) -> list[Counter[str] | None]:
-    """None marks an empty text, which differs from one that merely has no words."""
-    return [Counter(tokenize(text, None)) if text else None for text in texts]
+def _numbered_words(text: str) -> Words:
+    """With each repeat numbered, the size of an intersection is the clipped count."""
+    return {
+        (word, repeat) for word, count in Counter(tokenize(text, None)).items() for repeat in range(count)
+    }
 
 
-def _f1(candidate: Counter[str] | None, reference: Counter[str] | None) -> float:
-    if candidate is None or reference is None:
-        return float(candidate is reference)
-    shared = sum(min(candidate[word], reference[word]) for word in candidate.keys() & reference.keys())
-    return 2 * shared / (candidate.total() + reference.total()) if shared else 0.0
+def _distinct_words(text: str) -> Words:
+    """A blank between two full stops is a word too, as in the `rouge` package."""
+    return {word for sentence in text.split(".") if sentence for word in sentence.split() or [""]}
 
 
-def score(candidates: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    return {"rouge1": fmean(map(_f1, _words(candidates), _words(references)))}
+class Rouge(Scorer):
+    formulas: ClassVar = {"rouge1": mean_of(0)}
+
+    @property
+    def method(self) -> str:
+        return f"F1 as in the package {self.protocol.rouge_package}"
+
+    @property
+    def _on_sets(self) -> bool:
+        return self.protocol.rouge_package == "rouge"
+
+    def measure(self, corpus: Corpus, parts: Sequence[list[int]]) -> Iterator[np.ndarray]:
+        candidates, references = self._words(corpus.candidates), self._words(corpus.references)
+        for rows in parts:
+            yield np.array(
+                [
+                    (1, 1) if corpus.both_empty[at] else self._f1(candidates[at], references[at])
+                    for at in rows
+                ],
+                float,
+            )
+
+    def against_other_images(self, corpus: Corpus) -> float | None:
+        """The mean over all mismatched pairs: what the captions would score if they ignored the image.
+
+        F1 is twice the shared words over the sum of two lengths, so texts of one length can be added up.
+        """
+        candidates, references = self._words(corpus.candidates), self._words(corpus.references)
+        common = {word: at for at, word in enumerate(set().union(*candidates) & set().union(*references))}
+        (lengths, counts), (other_lengths, other_counts) = (
+            _counts_by_length(side, common) for side in (candidates, references)
+        )
+        everything = (2 * counts @ other_counts.T / np.add.outer(lengths, other_lengths)).sum()
+        own = [
+            2 * len(a & b) / (len(a) + len(b)) for a, b in zip(candidates, references, strict=True) if a and b
+        ]
+        if self._on_sets:
+            pairs = sum(map(bool, candidates)) * sum(map(bool, references)) - len(own)
+        else:
+            pairs = len(corpus) * (len(corpus) - 1)
+        return max(0.0, float(everything - sum(own)) / pairs) if pairs else None
+
+    def _words(self, texts: Sequence[str]) -> list[Words]:
+        return list(map(_distinct_words if self._on_sets else _numbered_words, texts))
+
+    def _f1(self, candidate: Words, reference: Words) -> tuple[float, float]:
+        """The score, and whether it counts."""
+        if not (candidate and reference):
+            return 0, not self._on_sets
+        shared = len(candidate & reference)
+        if not self._on_sets:
+            return 2 * shared / (len(candidate) + len(reference)), 1
+        precision, recall = shared / len(candidate), shared / len(reference)
+        return 2 * precision * recall / (precision + recall + 1e-8), 1
 
 
-def score_against_other_images(candidates: Sequence[str], references: Sequence[str]) -> float:
-    """What the captions would score if they ignored the image. Small sets use every mismatched pair."""
-    pairs = list(zip(_words(candidates), _words(references), strict=True))
-    random.Random(0).shuffle(pairs)  # Neighbours often come from one article.
-    shifts = range(1, min(len(pairs), MOST_MISMATCHED_PAIRS // len(pairs) + 2))
-    return fmean(_f1(pair[0], pairs[at - shift][1]) for shift in shifts for at, pair in enumerate(pairs))
+def _counts_by_length(texts: list[Words], columns: dict[Hashable, int]) -> tuple[list[int], np.ndarray]:
+    lengths = sorted(set(map(len, texts)) - {0})
+    rows, counts = {length: at for at, length in enumerate(lengths)}, np.zeros((len(lengths), len(columns)))
+    for words in filter(None, texts):
+        counts[rows[len(words)], [columns[word] for word in words if word in columns]] += 1
+    return lengths, counts

@@ -43,12 +43,17 @@ class Execution:
         )
 
 
-def plan_execution(config: RuntimeConfig, ranks: Ranks) -> Execution:
-    on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda", ranks.local_rank) if on_gpu else torch.device("cpu")
+def own_device(ranks: Ranks) -> torch.device:
+    """This rank's GPU or CPU. It also takes its share of the cores."""
     if "OMP_NUM_THREADS" not in os.environ:
         # By default each rank would start a thread for every core.
         torch.set_num_threads(min(ranks.cores, torch.get_num_threads()))
+    return torch.device("cuda", ranks.local_rank) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def plan_execution(config: RuntimeConfig, ranks: Ranks) -> Execution:
+    device = own_device(ranks)
+    on_gpu = device.type == "cuda"
     bf16 = has_bf16_instructions(device) if config.precision == "auto" else config.precision == "bf16"
     dtype = torch.bfloat16 if bf16 else torch.float32
     workers = min(ranks.cores, MOST_WORKERS) if on_gpu else 1

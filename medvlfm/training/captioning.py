@@ -1,17 +1,17 @@
 """The captioning task: next-token loss on packed captions, validated by caption metrics."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from medvlfm.config import Recipe
-from medvlfm.data.inputs import Input
+from medvlfm.data.shards import Split
 from medvlfm.data.stream import MicroBatch
-from medvlfm.evaluation.captioning import caption_and_score
+from medvlfm.errors import SharedError
+from medvlfm.evaluation.captioning import caption_split, split_pairs
 from medvlfm.evaluation.scoring import Evaluator
 from medvlfm.inference import Captioner
-from medvlfm.metrics.registry import canonical_name
+from medvlfm.metrics.registry import ALL, canonical_name
 from medvlfm.models.captioner import CaptionModel, PackedText
 from medvlfm.models.vocabulary import Vocabulary
 from medvlfm.runtime.device import Execution
@@ -19,7 +19,11 @@ from medvlfm.runtime.flat import ParameterGroup
 from medvlfm.runtime.ranks import Ranks
 from medvlfm.training.task import Batch, Loss, Validation
 
-EXAMPLES_SHOWN = 8
+
+def validation_evaluator(recipe: Recipe, ranks: Ranks) -> Evaluator:
+    if canonical_name(recipe.train.select_by) == ALL:
+        raise SharedError("train.select_by: all is not one metric. Name one, such as rouge1.")
+    return Evaluator([*recipe.train.metrics, recipe.train.select_by], ranks)
 
 
 def collate(recipe: Recipe, vocabulary: Vocabulary, samples: MicroBatch) -> Batch:
@@ -34,7 +38,7 @@ class CaptioningTask:
     vocabulary: Vocabulary
     recipe: Recipe
     execution: Execution
-    validation_inputs: Sequence[Input]
+    valid: Split | None
     evaluator: Evaluator
     ranks: Ranks
 
@@ -60,9 +64,11 @@ class CaptioningTask:
         return Loss(loss + self.recipe.train.word_loss * word_loss, {"loss": loss, "word_loss": word_loss})
 
     def validate(self, step: int) -> Validation | None:
-        if not self.validation_inputs:
+        if self.valid is None:
             return None
         captioner = Captioner(self.model, self.vocabulary, self.recipe, self.execution, step)
-        captioned, scores = caption_and_score(captioner, self.validation_inputs, self.evaluator, self.ranks)
-        score = scores.metrics.get(canonical_name(self.recipe.train.select_by))
-        return Validation(score, scores, captioned[:EXAMPLES_SHOWN])
+        pairs = split_pairs(self.valid, caption_split(captioner, self.valid, self.ranks), self.ranks)
+        scores = self.evaluator.score(pairs)
+        return Validation(
+            scores.metrics.get(self.evaluator.label(self.recipe.train.select_by)), scores, pairs
+        )

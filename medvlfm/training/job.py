@@ -11,10 +11,8 @@ from medvlfm.checkpoints.run import Run
 from medvlfm.checkpoints.store import Checkpoint, Progress
 from medvlfm.config import Recipe
 from medvlfm.console import say
-from medvlfm.data.inputs import split_inputs
 from medvlfm.data.shards import Split, open_split
 from medvlfm.data.stream import Stream
-from medvlfm.evaluation.scoring import Evaluator
 from medvlfm.loading.bert import start_from_bert
 from medvlfm.loading.model import build_model, fetch_parts, frozen_identity
 from medvlfm.loading.placement import place
@@ -26,7 +24,7 @@ from medvlfm.runtime.device import Execution
 from medvlfm.runtime.engine import Engine
 from medvlfm.runtime.ranks import Ranks
 from medvlfm.runtime.sharding import while_loading
-from medvlfm.training.captioning import CaptioningTask, collate
+from medvlfm.training.captioning import CaptioningTask, collate, validation_evaluator
 from medvlfm.training.logs import Logs
 from medvlfm.training.loop import Loop, load_steps
 from medvlfm.training.schedule import total_steps
@@ -35,7 +33,7 @@ from medvlfm.training.schedule import total_steps
 def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
     """`out` changes only once every check has passed."""
     run = Run(out)
-    evaluator = Evaluator([*recipe.train.metrics, recipe.train.select_by], ranks)
+    evaluator = validation_evaluator(recipe, ranks)
     with ranks.together():
         deepspeed_config = read_deepspeed_config(recipe.runtime.deepspeed)
         splits = [open_split(data, name) for name in recipe.data.train_splits]
@@ -68,9 +66,7 @@ def train(recipe: Recipe, data: Path, out: Path, ranks: Ranks) -> None:
             Progress(**dict(last.manifest)) if last else Progress(step=0, frozen=frozen, data=data_identity)
         )
 
-        task = CaptioningTask(
-            model, vocabulary, recipe, execution, split_inputs(valid) if valid else [], evaluator, ranks
-        )
+        task = CaptioningTask(model, vocabulary, recipe, execution, valid, evaluator, ranks)
         engine = Engine(
             model,
             task.parameter_groups(),

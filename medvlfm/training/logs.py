@@ -1,8 +1,7 @@
 """A run's step log, validation log and TensorBoard events."""
 
 import json
-from dataclasses import asdict
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ from medvlfm.checkpoints.run import Run
 from medvlfm.checkpoints.store import Progress
 from medvlfm.console import say
 from medvlfm.training.task import Validation
+
+EXAMPLES_SHOWN = 8
 
 
 class Logs:
@@ -29,15 +30,16 @@ class Logs:
             self._board.add_scalar(f"train/{name}", value, step)
 
     def validation(self, step: int, validation: Validation) -> None:
-        scores = validation.scores
-        _append(self._run.validation_path, {"step": step, **asdict(scores)})
+        scores, pairs = validation.scores, validation.pairs
+        _append(self._run.validation_path, {"step": step, **scores.summary()})
         values = scores.metrics | {f"{name}_other_images": v for name, v in scores.other_images.items()}
         for name, value in values.items():
             self._board.add_scalar(f"valid/{name}", value, step)
+        examples = islice(zip(pairs.ids, pairs.candidates, pairs.references, strict=True), EXAMPLES_SHOWN)
         lines = [
             line
-            for row in validation.examples
-            for line in (row.id, f"model:     {row.caption}", f"reference: {row.reference}")
+            for name, caption, reference in examples
+            for line in (name, f"model:     {caption}", f"reference: {reference}")
         ]
         # TensorBoard reads Markdown, which shows indented lines as they are.
         text = "\n".join(f"    {part}" for line in lines for part in line.splitlines())

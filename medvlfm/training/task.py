@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from medvlfm.evaluation.captioning import Captioned
-from medvlfm.evaluation.scoring import Scores
+from medvlfm.evaluation.pairs import Pairs
+from medvlfm.evaluation.scores import Scores
 from medvlfm.runtime.flat import ParameterGroup
 
 
@@ -27,7 +27,7 @@ class Loss(NamedTuple):
 class Validation:
     score: float | None
     scores: Scores
-    examples: list[Captioned]
+    pairs: Pairs
 
 
 class Task(Protocol):

@@ -1,0 +1,1 @@
+"""Measurements of medvlfm, beside the stock libraries where they do the same job."""

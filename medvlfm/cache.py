@@ -1,0 +1,61 @@
+"""Results that are slow to make and safe to lose, kept on disk up to a size."""
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+GIB = 2**30
+MOST_SCORE_BYTES = 10 * GIB
+
+
+def cache_folder(purpose: str) -> Path:
+    """Beside the models, because on clusters HF_HOME already points at a large disk."""
+    from huggingface_hub.constants import HF_HOME
+
+    return Path(os.environ.get("MEDVLFM_CACHE") or Path(HF_HOME, "medvlfm")).expanduser() / purpose
+
+
+def digest(key: object) -> str:
+    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+
+
+def remember(key: object, compute: Callable[[], bytes]) -> bytes:
+    """A damaged entry is made again. A full or read-only cache costs only time."""
+    path = cache_folder("scores") / digest(key)
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:4] == _checksum(data := stored[4:]):
+            with suppress(OSError):
+                os.utime(path)
+            return data
+    data, draft = compute(), path.with_suffix(f".{uuid4().hex}")
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(_checksum(data) + data)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    return data
+
+
+def trim(folder: Path, most_bytes: float) -> None:
+    """Deletes the files that were used longest ago. Other processes may be doing the same."""
+    files = []
+    for path in folder.glob("[!.]*"):
+        with suppress(OSError):
+            files.append((path.stat(), path))
+    for status, path in sorted(files, key=lambda file: file[0].st_mtime_ns, reverse=True):
+        most_bytes -= status.st_size
+        if most_bytes < 0:
+            with suppress(OSError):
+                path.unlink()
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data, 1).to_bytes(4)

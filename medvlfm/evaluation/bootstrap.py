@@ -1,0 +1,50 @@
+"""How much a score would vary with another sample of images."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from medvlfm.metrics.scorer import Formula
+
+RESAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Measure:
+    statistics: np.ndarray  # [pairs, statistics]
+    formula: Formula
+
+    def of(self, sums: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):  # A pair that does not count gives NaN.
+            return self.formula(sums)
+
+    @property
+    def value(self) -> float:
+        return float(self.of(self.statistics.sum(0)))
+
+
+def replicates(measures: Mapping[str, Measure]) -> dict[str, np.ndarray]:
+    """Each score on resampled pairs. The resamples depend only on their number, so two systems share them."""
+    if not measures:
+        return {}
+    tables = {id(measure.statistics): measure.statistics for measure in measures.values()}
+    joined, bits = np.hstack(list(tables.values())), np.random.PCG64(0)
+    size = len(joined)
+    draws = (
+        np.bincount((bits.random_raw(size) % size).astype(int), minlength=size) for _ in range(RESAMPLES)
+    )
+    sums = np.stack([counts @ joined for counts in draws])
+    bounds = np.cumsum([table.shape[1] for table in tables.values()])[:-1]
+    by_table = dict(zip(tables, np.hsplit(sums, bounds), strict=True))
+    return {name: measure.of(by_table[id(measure.statistics)]) for name, measure in measures.items()}
+
+
+def interval(values: np.ndarray) -> list[float]:
+    return np.nanpercentile(values, [2.5, 97.5]).tolist()
+
+
+def p_value(differences: np.ndarray) -> float:
+    """Two-sided: twice the share of resamples on the rarer side of zero."""
+    rarer = min((differences <= 0).sum(), (differences >= 0).sum())
+    return min(1.0, 2 * (int(rarer) + 1) / (len(differences) + 1))

@@ -1,0 +1,91 @@
+"""Pairs predictions with references and images, by ID."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+from medvlfm.data.images import without_extension
+from medvlfm.data.inputs import Input, find_inputs
+from medvlfm.data.tables import read_column
+from medvlfm.errors import UserError, some_of
+
+SHUFFLED = "shuffled"
+
+
+@dataclass(frozen=True)
+class Pairs:
+    ids: Sequence[str]
+    candidates: Sequence[str]
+    references: Sequence[str]
+    images: Sequence[Input] = ()
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Another system's captions for the same images. Without any, it is the first system's, shuffled."""
+
+    name: str
+    candidates: Sequence[str] = ()
+
+    def on(self, pairs: Pairs) -> Pairs:
+        if self.candidates:
+            return replace(pairs, candidates=self.candidates)
+        # Each caption moves to another image, and not to the next: neighbours often come from one article.
+        circle = random.Random(0).sample(range(len(pairs.ids)), len(pairs.ids))
+        givers = {row: circle[at - 1] for at, row in enumerate(circle)}
+        return replace(pairs, candidates=[pairs.candidates[givers[row]] for row in range(len(circle))])
+
+
+def read_rival(name: str | None, ids: Iterable[str], origin: str) -> Rival | None:
+    if name is None:
+        return None
+    return Rival(name) if name == SHUFFLED else Rival(name, captions_for(Path(name), ids, origin))
+
+
+def read_pairs(predictions: Path, references: Path, images: Path | None = None) -> Pairs:
+    """In the references' order."""
+    expected = _read_captions(references)
+    ids = list(expected)
+    candidates = captions_for(predictions, ids, str(references))
+    return Pairs(ids, candidates, list(expected.values()), _images_for(images, ids) if images else ())
+
+
+def captions_for(predictions: Path, ids: Iterable[str], origin: str) -> list[str]:
+    """The table's captions in the order of `ids`, which it must match one to one."""
+    predicted, wanted = _read_captions(predictions), bare_ids(ids)
+    faults = []
+    if absent := [name for name in wanted if name not in predicted]:
+        faults.append(f"lacks {some_of(absent)}")
+    if unknown := sorted(predicted.keys() - wanted):
+        faults.append(f"has the unknown IDs {some_of(unknown)}")
+    if faults:
+        raise UserError(f"{predictions} {' and '.join(faults)}. It needs one row for each ID in {origin}.")
+    return [predicted[name] for name in wanted]
+
+
+def bare_ids(ids: Iterable[str]) -> list[str]:
+    """Some tables give file names for IDs. If only extensions tell two apart, they are part of the ID."""
+    given = list(ids)
+    bare = list(map(without_extension, given))
+    return bare if len(set(bare)) == len(set(given)) else given
+
+
+def _read_captions(path: Path) -> dict[str, str]:
+    if not (captions := read_column(path, "Caption")):
+        raise UserError(f"{path} has a header but no rows. Add the captions.")
+    return dict(zip(bare_ids(captions), captions.values(), strict=True))
+
+
+def _images_for(folder: Path, ids: Sequence[str]) -> list[Input]:
+    """By the path below the folder, or else by the file's name at any depth."""
+    by_id, by_name = {image.id: image for image in find_inputs([folder])}, defaultdict(list)
+    for name, image in by_id.items():
+        by_name[PurePosixPath(name).name].append(image)
+    found = {name: [by_id[name]] if name in by_id else by_name[name] for name in ids}
+    if absent := [name for name, images in found.items() if not images]:
+        raise UserError(f"{folder} has no image for {some_of(absent)}. Give --images the folder with all.")
+    if several := [name for name, images in found.items() if len(images) > 1]:
+        raise UserError(f"{folder} has several images for {some_of(several)}. Give --images one subfolder.")
+    return [images[0] for images in found.values()]

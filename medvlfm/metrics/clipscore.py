@@ -1,0 +1,80 @@
+"""CLIPScore and RefCLIPScore, with the text and image preparation of OpenAI's CLIP."""
+
+import html
+from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
+
+import numpy as np
+
+from medvlfm.data.inputs import Input
+from medvlfm.metrics.neural import NeuralScorer, ScoreRows
+from medvlfm.metrics.scorer import Corpus, mean_of
+
+PREFIX, WEIGHT = "A photo depicts ", 2.5
+IMAGES_A_BATCH = 32
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+class ClipScore(NeuralScorer):
+    formulas: ClassVar = {"clipscore": mean_of(0), "refclipscore": mean_of(1)}
+    needs_images = True
+    official = "openai/clip-vit-base-patch32"
+
+    def inputs(self, corpus: Corpus, rows: list[int]) -> object:
+        return [super().inputs(corpus, rows), [corpus.images[at].fingerprint() for at in rows]]
+
+    def load(self, corpus: Corpus) -> ScoreRows:
+        from ftfy import fix_text
+        from torchvision import transforms
+        from transformers import AutoTokenizer, CLIPConfig, CLIPModel
+
+        from medvlfm.metrics.networks import Network
+        from medvlfm.models.vision import CLIP_MEAN, CLIP_STD
+
+        folder = self.source.need("config.json").parent
+        config = CLIPConfig.from_pretrained(folder)
+        network = Network(CLIPModel, self.source, config, self.ranks)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        size, limit = config.vision_config.image_size, config.text_config.max_position_embeddings
+        crop = transforms.Compose(
+            [transforms.Resize(size, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(size)]
+        )
+        normalise = transforms.Compose([transforms.ToTensor(), transforms.Normalize(CLIP_MEAN, CLIP_STD)])
+
+        def embed_texts(texts: list[str]) -> np.ndarray:
+            repaired = [html.unescape(html.unescape(fix_text(PREFIX + text))) for text in texts]
+            vectors = network.on_texts(
+                lambda tokens, mask: network.model.get_text_features(tokens, mask).pooler_output,
+                tokenizer(repaired, truncation=True, max_length=limit).input_ids,
+                tokenizer.eos_token_id,
+            )
+            return _unit(np.stack(vectors))
+
+        def pixels(image: Input) -> np.ndarray:
+            return normalise(crop(image.load().image).convert("RGB")).numpy()
+
+        def embed_images(images: list[Input]) -> np.ndarray:
+            with ThreadPoolExecutor(self.ranks.cores) as pool:
+                vectors = [
+                    network.run(
+                        lambda batch: network.model.get_image_features(batch).pooler_output,
+                        np.stack(list(pool.map(pixels, images[start : start + IMAGES_A_BATCH]))),
+                    )
+                    for start in range(0, len(images), IMAGES_A_BATCH)
+                ]
+            return _unit(np.concatenate(vectors))
+
+        def score(rows: list[int]) -> np.ndarray:
+            texts, files = [corpus.references[at] for at in rows], [corpus.images[at] for at in rows]
+            references = self.remember(["texts", texts], lambda: embed_texts(texts))
+            images = self.remember(["images", [f.fingerprint() for f in files]], lambda: embed_images(files))
+            candidates = embed_texts([corpus.candidates[at] for at in rows]).astype(float)
+            with_image = WEIGHT * (candidates * images).sum(1).clip(min=0)
+            with_reference = (candidates * references).sum(1)
+            harmonic = 2 * with_image * with_reference / (with_image + with_reference)
+            return np.stack([with_image, harmonic, np.ones(len(rows))], -1)
+
+        return score

@@ -1,0 +1,68 @@
+"""What the evaluator needs from a metric.
+
+A scorer gives each pair a row of statistics, and a metric is a formula of their sums. Ranks can then share
+out the rows, and one formula gives the corpus score, a pair's score and each bootstrap replicate.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from medvlfm.data.inputs import Input
+from medvlfm.metrics.protocols import Protocol
+from medvlfm.runtime.ranks import Ranks
+
+# From [..., statistics] to [...].
+Formula = Callable[[np.ndarray], np.ndarray]
+
+
+def mean_of(column: int) -> Formula:
+    """The last statistic is 1 for each pair that counts."""
+    return lambda sums: sums[..., column] / sums[..., -1]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """All pairs, cleaned."""
+
+    candidates: Sequence[str]
+    references: Sequence[str]
+    both_empty: Sequence[bool]
+    images: Sequence[Input] = ()
+
+    def __len__(self) -> int:
+        return len(self.references)
+
+
+class Scorer(ABC):
+    formulas: ClassVar[dict[str, Formula]]
+    # It mostly waits for another process, so it can run beside the others.
+    in_background: ClassVar[bool] = False
+    needs_images: ClassVar[bool] = False
+
+    def __init__(self, protocol: Protocol, models: Mapping[str, str], ranks: Ranks) -> None:
+        """`models` has what the user named for each scorer, under the scorer's first metric."""
+        self.protocol, self.models, self.ranks = protocol, models, ranks
+
+    @property
+    @abstractmethod
+    def method(self) -> str:
+        """Stored with each score."""
+
+    def label(self, name: str) -> str:
+        """A metric's name in results."""
+        return name
+
+    def check(self) -> None:  # noqa: B027  Most need nothing.
+        """Fetches its files, or raises the UserError that says why it cannot run."""
+
+    def parts(self, corpus: Corpus) -> list[list[int]]:
+        """The rows that one rank measures together. They must not depend on the number of ranks."""
+        return [list(range(len(corpus)))]
+
+    @abstractmethod
+    def measure(self, corpus: Corpus, parts: Sequence[list[int]]) -> Iterator[np.ndarray]:
+        """[rows, statistics] for each part."""

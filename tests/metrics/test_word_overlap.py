@@ -1,0 +1,129 @@
+import json
+from itertools import permutations
+from statistics import fmean
+
+import pyarrow.compute as pc
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pycocoevalcap.bleu.bleu import Bleu
+from pycocoevalcap.cider.cider import Cider
+from pycocoevalcap.meteor.meteor import Meteor
+from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
+from rouge import Rouge as RougePackage
+from rouge_score.rouge_scorer import RougeScorer
+
+from medvlfm.metrics import paraphrases
+from medvlfm.metrics.meteor import Meteor as OurMeteor
+from medvlfm.metrics.protocols import PROTOCOLS, clean_like_challenge, tokenize_like_coco
+from medvlfm.metrics.rouge import Rouge
+from medvlfm.metrics.scorer import Corpus
+from medvlfm.runtime.ranks import Ranks
+from tests.scoring_models import per_sample, scored, sentences
+from tests.support import needs_java, shared
+
+texts = st.text("ab Aö1-.\n", min_size=1, max_size=12).filter(lambda text: text.strip("."))
+LIBRARIES = {
+    "imageclef2024": lambda a, b: RougeScorer(["rouge1"]).score(b, a)["rouge1"].fmeasure,
+    "pclmed": lambda a, b: RougePackage(["rouge-1"]).get_scores(a, b)[0]["rouge-1"]["f"],
+}
+
+
+def keyed(texts):
+    return {at: [" ".join(text.split())] for at, text in enumerate(texts)}
+
+
+@pytest.mark.parametrize("protocol", LIBRARIES)
+@given(st.lists(st.tuples(texts, texts), min_size=2, max_size=5))
+def test_rouge_equals_its_package_on_own_and_other_references(protocol, pairs):
+    library, rouge = LIBRARIES[protocol], Rouge(PROTOCOLS[protocol], {}, Ranks())
+    corpus = Corpus(*zip(*pairs, strict=True), [False] * len(pairs))
+    (statistics,) = rouge.measure(corpus, rouge.parts(corpus))
+    assert statistics[:, 0] == pytest.approx([library(*pair) for pair in pairs], abs=1e-12)
+    other = fmean(library(one[0], another[1]) for one, another in permutations(pairs, 2))
+    assert rouge.against_other_images(corpus) == pytest.approx(other, abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "expected"),
+    [
+        ("imageclef2024", [1, 1, 0, 0, 1]),
+        ("imageclef2025", [1, 0, 0, 0, 1]),
+        pytest.param("pclmed", ["", "", "", "", 1], marks=needs_java),
+    ],
+)
+def test_each_protocol_has_its_own_rule_for_empty_captions(protocol, expected):
+    scores = scored(["rouge1"], ["", ".", " ", "", "a"], ["", "?", " ", "a", "a"], protocol)
+    assert per_sample(scores) == pytest.approx(expected)
+
+
+@given(st.integers(1, 12), st.integers(0, 10**6))
+def test_bleu_and_cider_equal_pycocoevalcap(count, seed):
+    sides = [*sentences(count, seed, 8), ""], sentences(count + 1, seed + 1, 8)
+    candidates, references = (keyed(clean_like_challenge(side)) for side in sides)
+    bleu, each_bleu = Bleu(4).compute_score(references, candidates, verbose=0)
+    cider, each_cider = Cider().compute_score(references, candidates)
+    scores = scored(["bleu1", "bleu2", "bleu3", "bleu4", "cider"], *sides)
+    assert list(scores.metrics.values()) == pytest.approx([*bleu, cider], abs=1e-12)
+    for column, expected in enumerate([*each_bleu, each_cider]):
+        assert per_sample(scores, column) == pytest.approx(expected, abs=1e-12)
+
+
+@needs_java
+def test_meteor_equals_pycocoevalcap_with_its_whole_table():
+    candidates = [
+        "a mass in\rthe left lung",
+        "",
+        "größe of the\u2028effusions 🙂",
+        "the U.S. x-ray",
+        "same",
+        "a",
+    ]
+    references = [
+        "left lung\nmass",
+        "nothing",
+        "the effusion has a größe",
+        "united states's x ray",
+        "same",
+        "",
+    ]
+    candidates += ["a great many patients", "in order to see it", *sentences(300, 1)]
+    references += ["a large number of sick people", "so as to view it...", *sentences(300, 2)]
+    expected, each = Meteor().compute_score(keyed(references), keyed(candidates))
+    ours, corpus = OurMeteor(PROTOCOLS["pclmed"], {}, Ranks()), Corpus(candidates, references, [])
+    (statistics,) = ours.measure(corpus, ours.parts(corpus))
+    assert statistics[:, 16:20].sum() > 0, "paraphrases must come into play"
+    assert ours.formulas["meteor"](statistics.sum(0)) == pytest.approx(expected, abs=1e-12)
+    with pytest.warns(RuntimeWarning):
+        assert ours.formulas["meteor"](statistics) == pytest.approx(each, abs=1e-12)
+
+
+def test_every_paraphrase_is_a_short_run_of_words_with_single_spaces():
+    lines = paraphrases.read_lines()
+    assert pc.max(pc.count_substring(lines, " ")).as_py() + 1 == paraphrases.LONGEST_PHRASE
+    assert not pc.any(pc.match_substring_regex(lines, r"^$|^ | $|  |[\t\f\r]")).as_py()
+
+
+@needs_java
+def test_tokenising_equals_pycocoevalcap_and_no_line_break_moves_a_caption():
+    captions = [
+        "",
+        "A\rb\x0bc\x0cd\u2028e\u2029f\x85g",
+        "Fig. A.",
+        "(x) ||| 🙂 1 1/2",
+        *sentences(50, 3),
+        "",
+        "",
+    ]
+    expected = PTBTokenizer().tokenize({at: [{"caption": text[0]}] for at, text in keyed(captions).items()})
+    assert tokenize_like_coco(captions) == [expected.get(at, [""])[0] for at in range(len(captions))]
+
+
+@needs_java
+@pytest.mark.parametrize(
+    ("name", "clean"), [("challenge", clean_like_challenge), ("ptb", tokenize_like_coco)]
+)
+def test_cleaning_equals_the_reference_cases(name, clean):
+    cases = json.loads(shared("reference/metric_cases.json").read_bytes())["cases"]
+    for side in ("candidate", "reference"):
+        assert clean([case[side] for case in cases]) == [case[name][side] for case in cases]

@@ -1,0 +1,13 @@
+import os
+
+from medvlfm.cache import remember, trim
+
+
+def test_trimming_drops_what_was_used_longest_ago(cache):
+    for key in "abc":
+        remember(key, lambda: bytes(96))
+    for entry in (cache / "scores").iterdir():
+        os.utime(entry, (0, 0))
+    remember("a", bytes)
+    trim(cache / "scores", 150)
+    assert [len(remember(key, bytes)) for key in "abc"] == [96, 0, 0]
