@@ -1,5 +1,7 @@
 """Argument parsing and printing. Each command imports its own heavy modules, so `--help` stays quick."""
 
+import atexit
+import gc
 import json
 import os
 import re
@@ -253,6 +255,9 @@ def _evaluator(metrics: str | None, protocol: str, *, images: bool = True) -> "E
 
 def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads do not survive a worker's fork.
+    # Searching torch's and transformers' objects for garbage, on import and at exit, takes seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="medvlfm")
     except SystemExit as ending:

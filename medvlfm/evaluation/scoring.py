@@ -16,6 +16,7 @@ from medvlfm.errors import SharedError, UserError
 from medvlfm.evaluation.bootstrap import Measure
 from medvlfm.evaluation.pairs import Pairs, Rival
 from medvlfm.evaluation.scores import Scores
+from medvlfm.metrics.neural import NeuralScorer
 from medvlfm.metrics.protocols import DEFAULT_PROTOCOL, find_protocol
 from medvlfm.metrics.registry import METRICS, Selection, canonical_name
 from medvlfm.metrics.rouge import Rouge
@@ -111,7 +112,8 @@ class Evaluator:
         with ThreadPoolExecutor() as pool:
             beside = {s: pool.submit(_measure, s, corpus, shares[s]) for s in scorers if s.in_background}
             outcomes = {}
-            for scorer in scorers:
+            # The models go last: they would stall on the core that Java uses, and the others leave one free.
+            for scorer in sorted(scorers, key=lambda scorer: isinstance(scorer, NeuralScorer)):
                 if scorer not in beside:
                     outcomes[scorer] = _measure(scorer, corpus, shares[scorer])
                     free_gpu_memory()
