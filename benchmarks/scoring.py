@@ -28,7 +28,7 @@ def timed(*arguments: object, **variables: str) -> tuple[float, Any]:
 
 
 def write_tables(text: Path, size: int, folder: Path) -> list[Path]:
-    """References, and two sets of real predictions for them. The second gives each image another's caption."""
+    """References, and two sets of real predictions. The second gives each image another's caption."""
     pairs = read_pairs(text / "pclmed2023/valid_predictions.csv", text / "imageclef2023/valid_captions.csv")
     # bert-score fails on an empty text under transformers 5.
     rows = [at for at, cleaned in enumerate(clean_like_challenge(pairs.references)) if cleaned.strip()][:size]

@@ -10,7 +10,7 @@ from pathlib import Path
 from uuid import uuid4
 
 GIB = 2**30
-MOST_SCORE_BYTES = 10 * GIB
+MOST_BYTES = {"scores": 10 * GIB, "indexes": 2 * GIB}
 
 
 def cache_folder(purpose: str) -> Path:
@@ -24,9 +24,9 @@ def digest(key: object) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
 
 
-def remember(key: object, compute: Callable[[], bytes]) -> bytes:
+def remember(key: object, compute: Callable[[], bytes], purpose: str = "scores") -> bytes:
     """A damaged entry is made again. A full or read-only cache costs only time."""
-    path = cache_folder("scores") / digest(key)
+    path = cache_folder(purpose) / digest(key)
     with suppress(OSError):
         stored = path.read_bytes()
         if stored[:4] == _checksum(data := stored[4:]):
@@ -44,15 +44,15 @@ def remember(key: object, compute: Callable[[], bytes]) -> bytes:
     return data
 
 
-def trim(folder: Path, most_bytes: float) -> None:
+def trim(purpose: str, most_bytes: float | None = None) -> None:
     """Deletes the files that were used longest ago. Other processes may be doing the same."""
-    files = []
-    for path in folder.glob("[!.]*"):
+    files, room = [], MOST_BYTES[purpose] if most_bytes is None else most_bytes
+    for path in cache_folder(purpose).glob("[!.]*"):
         with suppress(OSError):
             files.append((path.stat(), path))
     for status, path in sorted(files, key=lambda file: file[0].st_mtime_ns, reverse=True):
-        most_bytes -= status.st_size
-        if most_bytes < 0:
+        room -= status.st_size
+        if room < 0:
             with suppress(OSError):
                 path.unlink()
 

@@ -8,15 +8,18 @@ import re
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from textwrap import shorten
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from medvlfm.cache import digest
 from medvlfm.console import say
 from medvlfm.errors import SharedError, UserError
 from medvlfm.metrics.protocols import DEFAULT_PROTOCOL
 from medvlfm.output import check_new_files, show_captions, show_scores
-from medvlfm.runtime.ranks import join, leave
+from medvlfm.runtime.launchers import adopt_slurm_variables, end_with_launcher
+from medvlfm.runtime.ranks import join, leave, lost_contact
 
 if TYPE_CHECKING:
     from medvlfm.evaluation.scoring import Evaluator
@@ -30,7 +33,12 @@ Model = Annotated[str, typer.Argument(help="A run folder (its best checkpoint), 
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")
 ]
-Shards = Annotated[Path, typer.Option(metavar="SHARDS", help="The folder that `prepare` wrote.")]
+Shards = Annotated[
+    str,
+    typer.Option(
+        metavar="SHARDS", help="The folder that `prepare` wrote, its URL, or a quoted pattern of tars."
+    ),
+]
 Predictions = Annotated[Path, typer.Argument(help="A table with the columns ID and Caption.")]
 Metrics = Annotated[
     str | None,
@@ -141,6 +149,7 @@ def train(
     data: Shards,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder.")],
     overrides: Overrides = None,
+    init: Annotated[str | None, typer.Option(metavar="MODEL", help="A trained model to start from.")] = None,
 ) -> None:
     """Train a captioner. The same command again resumes."""
     from medvlfm.recipes import load_recipe
@@ -148,7 +157,7 @@ def train(
     settings = load_recipe(recipe, overrides or [])
     from medvlfm.training.job import train
 
-    train(settings, data, out, join())
+    train(settings, data, out, join(), init)
 
 
 @app.command()
@@ -161,7 +170,7 @@ def caption(
 ) -> None:
     """Caption images, to standard output or a file."""
     overrides = [text for text in inputs if re.match(r"[\w.]+=", text) and not Path(text).exists()]
-    paths = [Path(text) for text in inputs if text not in overrides]
+    paths = [text for text in inputs if text not in overrides]
     if not paths:
         raise UserError("There is nothing to caption. Name an image, a folder of images, or shards.")
     check_new_files({"--out": out})
@@ -189,18 +198,18 @@ def evaluate(
     out: CaptionFile = None,
 ) -> None:
     """Caption a split and score it. The same command again continues."""
-    from medvlfm.data.shards import open_split
+    from medvlfm.data.dataset import open_dataset
     from medvlfm.evaluation.pairs import read_rival
 
     check_new_files({"--out": out, "--per-sample": per_sample})
+    dataset = open_dataset(data, join())
     with join().together():
-        images = open_split(data, split)
-        ids = (images.metadata(number)["id"] for number in range(len(images)))
-        rival = read_rival(against, ids, f"{data}'s split {split}")
+        images = dataset.split(split)
+        rival = read_rival(against, map(images.id, range(len(images))), f"the split {split}")
     evaluator = _evaluator(metrics, protocol)
     from medvlfm.evaluation.jobs import Evaluation
 
-    evaluation = Evaluation.of(model, split, images, overrides or [], join())
+    evaluation = Evaluation.of(model, images, overrides or [], join())
     if out:
         show_captions(list(zip(evaluation.pairs.ids, evaluation.pairs.candidates, strict=True)), out)
     scores = evaluator.compare(evaluation.pairs, rival)
@@ -228,6 +237,7 @@ def score(
     with join().together():
         pairs = read_pairs(predictions, references, images)
         rival = read_rival(against, pairs.ids, str(references))
+    join().agree({"the tables": digest([pairs.ids, pairs.candidates, pairs.references])})
     evaluator = _evaluator(metrics, protocol, images=images is not None)
     show_scores(evaluator.compare(pairs, rival), as_json, per_sample)
 
@@ -259,6 +269,8 @@ def main() -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     try:
+        adopt_slurm_variables()
+        end_with_launcher()
         app(prog_name="medvlfm")
     except SystemExit as ending:
         if not ending.code:
@@ -272,3 +284,8 @@ def main() -> None:
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)
+    except RuntimeError as error:
+        if not lost_contact(error):
+            raise
+        cause = shorten(str(error), 300)
+        sys.exit(f"Error: the ranks lost contact ({cause}). See the other ranks' messages, and run again.")

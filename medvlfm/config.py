@@ -1,5 +1,6 @@
 """The keys of a recipe. Defaults are PCLmed's where the paper gives them."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -23,6 +24,19 @@ def split_names(value: Any) -> Any:
     return value
 
 
+def _as_seconds(value: Any) -> Any:
+    """Takes 90s, 30m, 1h30m and 2d, or a clock time as Slurm writes it: 30:00, 03:50:00, 1-00:00:00."""
+    if not isinstance(value, str):
+        return value
+    text, units = value.lower().replace(" ", ""), {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    if re.fullmatch(r"([\d.]+[dhms])+", text):
+        return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)(.)", text))
+    if re.fullmatch(r"((\d+-)?\d+:)?\d+:\d+", text):
+        parts = zip(reversed(re.split("[-:]", text)), reversed(units.values()), strict=False)
+        return sum(int(number) * unit for number, unit in parts)
+    raise ValueError(f"{value} is not a duration. Write seconds, or one such as 30m, 1h30m or 03:50:00")
+
+
 def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
     if bounds[0] > bounds[1]:
         raise ValueError("the lower bound must come first")
@@ -30,6 +44,7 @@ def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
 
 
 Names = Annotated[list[str], BeforeValidator(split_names), Field(min_length=1)]
+Seconds = Annotated[PositiveFloat, BeforeValidator(_as_seconds)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 
@@ -197,6 +212,10 @@ class RuntimeConfig(Section):
     attention: Literal["auto", "varlen", "flash-attn", "sdpa"] = "auto"
     deepspeed: str = "zero3"
     keep_checkpoints: PositiveInt = 2
+    save_interval: Seconds = 1800
+    time_limit: Seconds | None = None
+    timeout: Seconds = 1800
+    max_bad_samples: NonNegativeInt | None = None
 
 
 class Recipe(Section):

@@ -12,11 +12,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 SECONDS_BETWEEN_LOG_LINES = 30
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-_console.quiet = os.environ.get("RANK", "0") != "0"
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
-    _console.print(message, soft_wrap=True)
+    if _is_first_rank():
+        _console.print(message, soft_wrap=True)
 
 
 @contextmanager
@@ -33,7 +37,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         auto_refresh=False,  # A refresh thread could hold a lock while loader workers fork.
         redirect_stdout=False,
         speed_estimate_period=600,
-        disable=not _console.is_terminal,
+        disable=not (_console.is_terminal and _is_first_rank()),
     )
     task = bar.add_task(label, total=total, completed=done, note="")
     last_shown = time.monotonic()
@@ -44,7 +48,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         if time.monotonic() - last_shown < (0.1 if _console.is_terminal else SECONDS_BETWEEN_LOG_LINES):
             return
         last_shown = time.monotonic()
-        if _console.is_terminal:
+        if not bar.disable:
             bar.refresh()
         elif (seconds := bar.tasks[0].time_remaining) is not None:
             say(f"{label} {bar.tasks[0].completed:.0f}/{total}, {timedelta(seconds=seconds)} left  {note}")

@@ -12,6 +12,14 @@ class SharedError(UserError):
     """Raised on every rank at once, so one rank can print it for all."""
 
 
+class BadSample(UserError):
+    """One sample cannot be used. The others may be sound."""
+
+
+class Stopped(Exception):
+    """Raised on every rank at once, with the reason why the job was asked to end early."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The remedy for a name that is not among the known ones."""
     choices = list(known)

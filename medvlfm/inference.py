@@ -14,7 +14,7 @@ from medvlfm.loading.model import build_model, fetch_parts, frozen_identity
 from medvlfm.loading.placement import place
 from medvlfm.models.captioner import CaptionModel
 from medvlfm.models.vocabulary import Vocabulary
-from medvlfm.recipes import load_trained_recipe
+from medvlfm.recipes import load_trained_recipe, shared_by_ranks
 from medvlfm.runtime.device import Execution, explaining_memory
 from medvlfm.runtime.ranks import Ranks
 from medvlfm.runtime.sharding import in_lockstep, while_loading
@@ -38,6 +38,7 @@ class Captioner:
             recipe = load_trained_recipe(run.recipe_path, overrides)
             checkpoint.verify(ranks)
             vocabulary = run.read_vocabulary()
+        ranks.agree(shared_by_ranks(recipe) | {"the checkpoint": checkpoint.identity})
         execution = replace(place(recipe, ranks, training=False), compile=False)
         with ranks.together():
             fetch_parts(recipe, new_run=False)

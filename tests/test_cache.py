@@ -9,5 +9,5 @@ def test_trimming_drops_what_was_used_longest_ago(cache):
     for entry in (cache / "scores").iterdir():
         os.utime(entry, (0, 0))
     remember("a", bytes)
-    trim(cache / "scores", 150)
+    trim("scores", 150)
     assert [len(remember(key, bytes)) for key in "abc"] == [96, 0, 0]

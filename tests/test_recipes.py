@@ -97,3 +97,19 @@ def test_the_manual_lists_every_key():
         for key in _keys(Recipe, "0")
     ]
     assert [key for key in keys if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    "text", ["5400", "90m", "1.5h", "1h 30M", "90:00", "1:30:00", "01:30:00", "0-01:30:00"]
+)
+def test_durations_are_read_as_people_and_slurm_write_them(text):
+    assert load_recipe("demo", [f"runtime.time_limit={text}"]).runtime.time_limit == 5400
+
+
+def test_a_recipe_cannot_run_code(tmp_path):
+    (tmp_path / "recipe.yaml").write_text(
+        f"extends: demo\nseed: !!python/object/apply:os.mkdir [{tmp_path}/ran]"
+    )
+    with pytest.raises(UserError, match="not valid YAML"):
+        load_recipe(tmp_path / "recipe.yaml")
+    assert not (tmp_path / "ran").exists()

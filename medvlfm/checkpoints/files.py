@@ -16,6 +16,10 @@ def flush_to_disk(path: Path) -> None:
 
 def write_whole(path: Path, text: str) -> None:
     draft = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
-    draft.write_text(text, encoding="utf-8", newline="")
-    flush_to_disk(draft)
-    draft.replace(path)
+    try:
+        draft.write_text(text, encoding="utf-8", newline="")
+        flush_to_disk(draft)
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None

@@ -3,19 +3,25 @@
 import errno
 import fcntl
 import json
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from medvlfm.checkpoints.files import PARTIAL, write_whole
 from medvlfm.checkpoints.store import Checkpoint, CheckpointStore
 from medvlfm.config import Recipe
+from medvlfm.console import say
 from medvlfm.errors import UserError
 from medvlfm.models.vocabulary import Vocabulary
 from medvlfm.recipes import changes_to_result, dump_recipe, load_recipe
 
 LOCK_NAME = ".lock"
+# The ranks of a killed launcher need a moment to save and leave.
+SECONDS_TO_WAIT_FOR_LOCK = 10
+
+Status = Literal["running", "stopped", "failed", "finished"]
 
 
 class Run:
@@ -26,10 +32,12 @@ class Run:
         self.validation_path = folder / "validation.jsonl"
         self.tensorboard_path = folder / "tensorboard"
         self.evaluations_path = folder / "evaluations"
+        self.status_path = folder / "status.json"
+        self.stop_paths = folder / "stop", folder / "STOP"
         self.checkpoints = CheckpointStore(folder / "checkpoints")
         self._vocabulary_path = folder / "vocabulary.json"
         self._data_path = folder / "data.sha256"
-        self._status_path = folder / "status.json"
+        self._ancestry_path = folder / "ancestry.json"
 
     @contextmanager
     def claimed(self, recipe: Recipe, data: str) -> Iterator[None]:
@@ -37,21 +45,32 @@ class Run:
         self._check_is_own(recipe, data)
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / LOCK_NAME).open("w") as lock:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):  # Other codes: a file system without locks.
+            deadline = time.monotonic() + SECONDS_TO_WAIT_FOR_LOCK
+            while not self._lock(lock):
+                if time.monotonic() > deadline:
                     raise UserError(
                         f"Another job is training in {self.folder}. Stop it, or choose another --out."
-                    ) from None
+                    )
+                time.sleep(0.2)
+            self._check_is_own(recipe, data)  # The job that held the lock may have begun another run.
             yield
+
+    def _lock(self, file: IO[str]) -> bool:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                return False
+            say(f"{self.folder} cannot be locked ({error.strerror}). Run only one job there.")
+        return True
 
     def _check_is_own(self, recipe: Recipe, data: str) -> None:
         if not (self.recipe_path.is_file() and self._data_path.is_file()):
             # A job killed while it started leaves these.
             leftovers = {LOCK_NAME, self._data_path.name, "lost+found"}
             if self.folder.is_file() or any(
-                path.name not in leftovers and path.suffix != PARTIAL for path in self.folder.glob("*")
+                path.name not in leftovers and path.suffix != PARTIAL and not path.match(".job-*")
+                for path in self.folder.glob("*")
             ):
                 raise UserError(
                     f"{self.folder} exists and is not a run. Choose a new or empty folder for --out."
@@ -65,21 +84,34 @@ class Run:
                 f"{self.folder} holds another run: {'; '.join(changes)}. "
                 "Choose another --out, or repeat that run's settings to resume it."
             )
-        finished = self._status_path.is_file() and '"status": "finished"' in self._status_path.read_text()
-        if finished and not self.checkpoints.steps():
+        if self.status() == "finished" and not self.checkpoints.steps():
             raise UserError(
                 f"{self.folder} holds a finished run whose checkpoints are gone. Choose another --out."
             )
 
     def record(self, recipe: Recipe, data: str, vocabulary: Vocabulary) -> None:
+        for draft in self.folder.glob(f"*{PARTIAL}"):
+            draft.unlink()
         write_whole(self._data_path, data + "\n")
         write_whole(self.recipe_path, dump_recipe(recipe))
         write_whole(self._vocabulary_path, vocabulary.to_json())
 
-    def write_status(
-        self, status: Literal["running", "stopped", "failed", "finished"], **details: Any
-    ) -> None:
-        write_whole(self._status_path, json.dumps({"status": status, **details}, indent=2) + "\n")
+    def record_ancestry(self, ancestors: list[dict[str, Any]]) -> None:
+        write_whole(self._ancestry_path, json.dumps(ancestors, indent=2) + "\n")
+
+    def read_ancestry(self) -> list[dict[str, Any]]:
+        try:
+            return json.loads(self._ancestry_path.read_bytes())
+        except (FileNotFoundError, ValueError):
+            raise UserError(f"{self._ancestry_path} is missing or damaged. Copy the run again.") from None
+
+    def status(self) -> Status | None:
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            return json.loads(self.status_path.read_bytes())["status"]
+        return None
+
+    def write_status(self, status: Status, **details: Any) -> None:
+        write_whole(self.status_path, json.dumps({"status": status, **details}, indent=2) + "\n")
 
     def read_vocabulary(self) -> Vocabulary:
         try:
@@ -102,7 +134,7 @@ def find_checkpoint(model: str | Path) -> tuple[Run, Checkpoint]:
         return run, run.checkpoints.open(int(which))
     if which not in ("best", "last"):
         raise UserError(f"{model}: {which} names no checkpoint. Write RUN, RUN@last or RUN@STEP.")
-    if (last := run.checkpoints.last()) is None:
+    if (last := run.checkpoints.newest_readable()) is None:
         raise UserError(f"{folder} has no checkpoint yet. Let it train until its first save.")
     if (best := last.manifest.best) is None or which == "last":
         return run, last

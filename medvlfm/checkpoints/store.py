@@ -6,21 +6,28 @@ import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import torch
 from pydantic import BaseModel, StringConstraints
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from medvlfm.cache import digest
 from medvlfm.checkpoints.files import PARTIAL, flush_to_disk, write_whole
-from medvlfm.errors import UserError
+from medvlfm.console import say
+from medvlfm.errors import SharedError, UserError
 from medvlfm.runtime.ranks import Ranks
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
+
+# One rank's runs of each kind of state: the weight's name, the start within it, and the values.
+Slices = Mapping[str, Iterable[tuple[str, int, Tensor]]]
 
 
 class Best(BaseModel):
@@ -37,6 +44,7 @@ class Progress(BaseModel):
     best: Best | None = None
     frozen: dict[str, str]
     data: str
+    bad_samples: dict[str, str] = {}
 
 
 class RankFile(BaseModel):
@@ -49,10 +57,42 @@ class Manifest(Progress):
     shapes: dict[str, list[int]]
     files: dict[Annotated[str, StringConstraints(pattern=r"^rank-\d+\.safetensors$")], RankFile]
 
+    def write(self, folder: Path) -> None:
+        fields = self.model_dump(mode="json")
+        write_whole(folder / MANIFEST_NAME, json.dumps(fields | {"sha256": digest(fields)}))
+
+
+class Damaged(UserError):
+    def __init__(self, path: Path) -> None:
+        self.finding = f"{path} is missing or damaged."
+        super().__init__(
+            f"{self.finding} Copy it again, or delete {path.parent} to use an earlier checkpoint."
+        )
+
 
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _write_slices(path: Path, state: Slices) -> tuple[str, RankFile]:
+    tensors, slices = {}, {}
+    for kind, pieces in state.items():
+        for name, start, values in pieces:
+            if not np.isfinite([values.numpy().min(), values.numpy().max()]).all():
+                raise UserError(
+                    f"{name} is not finite, and was not saved. Start a new run with a lower train.lr."
+                )
+            tensors[f"{kind}/{name}"], slices[name] = values, (start, start + len(values))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, path)
+        flush_to_disk(path)
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"{path} cannot be written ({error}). Earlier checkpoints are intact: free space and resume."
+        ) from None
+    return path.name, RankFile(sha256=_sha256(path), slices=slices)
 
 
 class Checkpoint:
@@ -63,20 +103,26 @@ class Checkpoint:
             fields = json.loads(path.read_bytes())
             if fields["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{path} has the newer format {fields['format_version']}. Upgrade medvlfm.")
+            if fields.pop("sha256") != digest(fields):
+                raise Damaged(path)
             self.manifest = Manifest.model_validate(fields)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
-            raise self._damaged(path) from None
+            raise Damaged(path) from None
         self._slices: dict[str, list[tuple[int, int, Path]]] = defaultdict(list)
         for file, contents in self.manifest.files.items():
             for name, (start, stop) in contents.slices.items():
                 self._slices[name].append((start, stop, folder / file))
+
+    @property
+    def identity(self) -> str:
+        return digest([file.sha256 for file in self.manifest.files.values()])
 
     def verify(self, ranks: Ranks) -> None:
         """Checks this rank's share of the files."""
         for name, contents in list(self.manifest.files.items())[ranks.rank :: ranks.size]:
             path = self.folder / name
             if not path.is_file() or _sha256(path) != contents.sha256:
-                raise self._damaged(path)
+                raise Damaged(path)
 
     def check_fits(self, frozen: dict[str, str], shapes: dict[str, list[int]]) -> None:
         for key, fingerprint in self.manifest.frozen.items():
@@ -106,12 +152,6 @@ class Checkpoint:
         shape = torch.Size(self.manifest.shapes[name])
         return self.read("weight", name, 0, shape.numel()).view(shape)
 
-    def _damaged(self, path: Path) -> UserError:
-        return UserError(
-            f"{path} is missing or damaged. Copy it again, "
-            f"or delete {self.folder} to use an earlier checkpoint."
-        )
-
 
 class CheckpointStore:
     def __init__(self, folder: Path) -> None:
@@ -126,56 +166,78 @@ class CheckpointStore:
             raise UserError(f"{self.folder} has no step {step}. Choose from: {', '.join(map(str, steps))}.")
         return Checkpoint(self._path(step))
 
-    def last(self) -> Checkpoint | None:
-        return self.open(steps[-1]) if (steps := self.steps()) else None
+    def newest_readable(self) -> Checkpoint | None:
+        return self.newest_sound(Ranks(), verify=False)
+
+    def newest_sound(self, ranks: Ranks, *, verify: bool = True) -> Checkpoint | None:
+        """Reports damaged ones and goes on to the one before. All of `ranks` must call it."""
+        finding = None
+        for step in reversed(ranks.on_first(self.steps)):
+            if finding:
+                say(f"{finding} Trying step {step} instead.")
+            with ranks.together():
+                try:
+                    checkpoint, finding = Checkpoint(self._path(step)), None
+                    if verify:
+                        checkpoint.verify(ranks)
+                except Damaged as error:
+                    finding = error.finding
+            if not (finding := next(filter(None, ranks.gather(finding)), None)):
+                return checkpoint
+        if finding:
+            raise SharedError(f"{finding} No earlier checkpoint is left. Copy it again, or start a new run.")
+        return None
 
     def save(
         self,
         progress: Progress,
-        state: Mapping[str, Iterable[tuple[str, int, Tensor]]],
+        state: Slices,
         shapes: dict[str, list[int]],
         ranks: Ranks,
     ) -> None:
         """`state` has this rank's slices of each kind. The folder gets its name once all ranks are done."""
         final = self._path(progress.step)
         draft = final.with_name(final.name + PARTIAL)
-        path = draft / f"rank-{ranks.rank:05d}.safetensors"
-        with ranks.together():
-            tensors, slices = {}, {}
-            for kind, pieces in state.items():
-                for name, start, values in pieces:
-                    tensors[f"{kind}/{name}"] = values.cpu()
-                    slices[name] = (start, start + len(values))
-            draft.mkdir(parents=True, exist_ok=True)
-            try:
-                save_file(tensors, path)
-            except SafetensorError as error:
-                raise UserError(f"{path} cannot be written ({error}). Free some space and resume.") from None
-            flush_to_disk(path)
-            written = (path.name, RankFile(sha256=_sha256(path), slices=slices))
-        files = dict(ranks.gather(written))
 
-        def publish() -> None:
-            manifest = Manifest(**dict(progress), format_version=FORMAT_VERSION, shapes=shapes, files=files)
-            write_whole(draft / MANIFEST_NAME, manifest.model_dump_json())
+        def publish(files: dict[str, RankFile]) -> None:
+            Manifest(**dict(progress), format_version=FORMAT_VERSION, shapes=shapes, files=files).write(draft)
+            flush_to_disk(draft)
             draft.rename(final)
             flush_to_disk(self.folder)
 
-        ranks.on_first(publish)
+        try:
+            with ranks.together():
+                written = _write_slices(draft / f"rank-{ranks.rank:05d}.safetensors", state)
+            files = dict(ranks.gather(written))
+            ranks.on_first(lambda: publish(files))
+        except SharedError:
+            ranks.on_first(self._remove_drafts)
+            raise
 
     def amend(self, progress: Progress) -> None:
         """Adds the outcome of validation to that step's checkpoint."""
-        manifest = self.open(progress.step).manifest.model_copy(update=dict(progress))
-        write_whole(self._path(progress.step) / MANIFEST_NAME, manifest.model_dump_json())
+        self.open(progress.step).manifest.model_copy(update=dict(progress)).write(self._path(progress.step))
 
-    def prune(self, keep_last: int, best: Best | None) -> None:
-        for step in self.steps()[:-keep_last]:
-            if best is None or step != best.step:
-                # Renamed first, so that a half-deleted folder never passes for a checkpoint.
-                self._path(step).rename(self._path(step).with_suffix(PARTIAL))
-        self.remove_drafts()
+    def prune(self, keep_last: int) -> None:
+        """Each one that stays also keeps its best, since a run may have to go back to any of them."""
+        kept = set(self.steps()[-keep_last:])
+        for step in sorted(kept):
+            with suppress(Damaged):
+                if best := self.open(step).manifest.best:
+                    kept.add(best.step)
+        for step in set(self.steps()) - kept:
+            # Renamed first, so that a half-deleted folder never passes for a checkpoint.
+            self._path(step).rename(self._path(step).with_suffix(PARTIAL))
+        self._remove_drafts()
 
-    def remove_drafts(self) -> None:
+    def clear_after(self, step: int) -> None:
+        """Makes way for the steps that will run again. Damaged checkpoints are set aside, not deleted."""
+        for path in (self._path(later) for later in self.steps() if later > step):
+            shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
+            path.rename(path.with_suffix(".damaged"))
+        self._remove_drafts()
+
+    def _remove_drafts(self) -> None:
         for draft in self.folder.glob(f"step-*{PARTIAL}"):
             shutil.rmtree(draft)
 

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from medvlfm.errors import UserError
+from medvlfm.errors import BadSample
 
 EXTENSIONS = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp"}
 FORMATS = {"JPEG": "jpg", "PNG": "png", "TIFF": "tiff", "BMP": "bmp", "WEBP": "webp"}
@@ -38,7 +38,7 @@ def without_extension(name: str) -> str:
 
 def check_file_size(size: int, origin: str) -> None:
     if size > MOST_BYTES:
-        raise UserError(f"{origin} is larger than {MOST_BYTES // 2**20} MiB. Save a smaller copy.")
+        raise BadSample(f"{origin} is larger than {MOST_BYTES // 2**20} MiB. Save a smaller copy.")
 
 
 def decode_image(data: bytes, origin: str) -> tuple[Image.Image, str]:
@@ -54,10 +54,10 @@ def decode_image(data: bytes, origin: str) -> tuple[Image.Image, str]:
             # Cameras write JPEG files that Pillow calls MPO.
             return _to_8_bit(upright), FORMATS.get(image.format or "", "jpg")
     except Image.DecompressionBombError:
-        raise UserError(f"{origin} has more than {MOST_PIXELS:,} pixels. Save a smaller copy.") from None
+        raise BadSample(f"{origin} has more than {MOST_PIXELS:,} pixels. Save a smaller copy.") from None
     except Exception as error:  # Pillow's decoders report damage under many types.
         cause = f"not one of {', '.join(FORMATS)}" if isinstance(error, UnidentifiedImageError) else error
-        raise UserError(f"{origin} is damaged or not an image ({cause}). Replace the file.") from None
+        raise BadSample(f"{origin} is damaged or not an image ({cause}). Replace the file.") from None
 
 
 def _to_8_bit(image: Image.Image) -> Image.Image:

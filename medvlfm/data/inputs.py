@@ -6,9 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from PIL import Image
+
+from medvlfm.data.dataset import TAR_ENDINGS, open_dataset
 from medvlfm.data.images import EXTENSIONS, check_file_size, decode_image, is_image_name, without_extension
-from medvlfm.data.shards import INDEX_NAME, Sample, Split, read_index
-from medvlfm.errors import UserError
+from medvlfm.data.locations import Location
+from medvlfm.data.shards import Split
+from medvlfm.errors import BadSample, UserError
+from medvlfm.runtime.ranks import Ranks
 
 
 class FileInput(NamedTuple):
@@ -18,8 +23,8 @@ class FileInput(NamedTuple):
     def __str__(self) -> str:
         return str(self.path)
 
-    def load(self) -> Sample:
-        return Sample(self.id, decode_image(self._read(), str(self.path))[0])
+    def load(self) -> Image.Image:
+        return decode_image(self._read(), str(self.path))[0]
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self._read()).hexdigest()
@@ -29,7 +34,7 @@ class FileInput(NamedTuple):
             check_file_size(self.path.stat().st_size, str(self.path))
             return self.path.read_bytes()
         except OSError as error:
-            raise UserError(f"{self.path} cannot be read ({error.strerror}). Check the file.") from None
+            raise BadSample(f"{self.path} cannot be read ({error.strerror}). Check the file.") from None
 
 
 class ShardInput(NamedTuple):
@@ -37,17 +42,17 @@ class ShardInput(NamedTuple):
     number: int
 
     def __str__(self) -> str:
-        return f"a sample in {self.split.folder}"
+        return f"a sample of the split {self.split.name}"
 
     @property
     def id(self) -> str:
-        return self.split.metadata(self.number)["id"]
+        return self.split.id(self.number)
 
-    def load(self) -> Sample:
-        return self.split[self.number]
+    def load(self) -> Image.Image:
+        return self.split.image(self.number)
 
     def fingerprint(self) -> str:
-        return self.split.metadata(self.number)["pixel_sha256"]
+        return f"{self.split.content_sha256} {self.number}"
 
 
 Input = FileInput | ShardInput
@@ -57,13 +62,13 @@ def split_inputs(split: Split) -> list[Input]:
     return [ShardInput(split, number) for number in range(len(split))]
 
 
-def find_inputs(paths: Sequence[Path]) -> list[Input]:
+def find_inputs(paths: Sequence[str | Path]) -> list[Input]:
     by_id: dict[str, Input] = {}
     for path in paths:
-        found = list(_inputs_at(path))
+        found = list(_inputs_at(location := Location.of(path)))
         if not found:
             raise UserError(
-                f"{path} holds no images. Their names must end in {' '.join(sorted(EXTENSIONS))}."
+                f"{location} holds no images. Their names must end in {' '.join(sorted(EXTENSIONS))}."
             )
         for image in found:
             if (other := by_id.setdefault(image.id, image)) != image:
@@ -74,23 +79,20 @@ def find_inputs(paths: Sequence[Path]) -> list[Input]:
     return list(by_id.values())
 
 
-def _inputs_at(path: Path) -> Iterator[Input]:
-    if not path.exists():
-        raise UserError(f"{path} does not exist. Give an image, a folder of images, or shards.")
-    if (path / INDEX_NAME).is_file() and any(path.glob("*.tar")):
-        for entry in read_index(path).splits.values():
-            yield from split_inputs(Split(path, entry))
+def _inputs_at(location: Location) -> Iterator[Input]:
+    path = Path(location.text)
+    names = sorted(filter(is_image_name, _files_below(path))) if path.is_dir() else []
+    has_tars = not names and any(any(path.glob(pattern)) for pattern in ("*.tar", "*/*.tar"))
+    if location.is_remote or path.name.endswith(TAR_ENDINGS) or has_tars:
+        dataset = open_dataset(location.text, Ranks())
+        for name in dataset.openers:
+            yield from split_inputs(dataset.split(name))
     elif path.is_dir():
-        for name in sorted(_files_below(path)):
-            if is_image_name(name):
-                yield FileInput(without_extension(name), path / name)
-    elif path.suffix == ".tar":
-        for entry in read_index(path.parent).splits.values():
-            if any(shard.file == path.name for shard in entry.shards):
-                split = Split(path.parent, entry)
-                yield from (ShardInput(split, number) for number in split.numbers_in(path.name))
-    else:
+        yield from (FileInput(without_extension(name), path / name) for name in names)
+    elif path.exists():
         yield FileInput(without_extension(path.name), path)
+    else:
+        raise UserError(f"{path} does not exist. Give an image, a folder of images, or shards.")
 
 
 def _files_below(top: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:

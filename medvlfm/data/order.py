@@ -39,8 +39,16 @@ class EpochOrder:
         self._window_starts = list(accumulate(sizes, initial=0))
         self._open: tuple[int, np.ndarray] | None = None
 
+    def shards_ahead(self, position: int) -> list[int]:
+        """Those of the position's window, then those of the next."""
+        window = self._window_at(position)
+        return np.concatenate(self._windows[window : window + 2]).tolist()
+
+    def _window_at(self, position: int) -> int:
+        return bisect_right(self._window_starts, position) - 1
+
     def __getitem__(self, position: int) -> int:
-        window = bisect_right(self._window_starts, position) - 1
+        window = self._window_at(position)
         if self._open is None or self._open[0] != window:
             starts = self._shard_starts
             samples = np.concatenate([np.arange(starts[at], starts[at + 1]) for at in self._windows[window]])

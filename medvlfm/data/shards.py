@@ -2,20 +2,25 @@
 
 import json
 import zlib
-from dataclasses import dataclass
-from functools import cached_property
+from bisect import bisect_right
+from collections.abc import Sequence
+from contextlib import suppress
+from io import BytesIO
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from medvlfm.data.images import decode_image
-from medvlfm.errors import UserError, suggest
+from medvlfm.data.images import MOST_BYTES, decode_image
+from medvlfm.data.locations import Location, ShardFile
+from medvlfm.errors import BadSample, SharedError, UserError
 
 FORMAT_VERSION = 1
 INDEX_NAME = "index.json"
+MOST_INDEX_BYTES = 64 * 2**20
 IMAGE, CAPTION, METADATA = range(3)
 OFFSETS = np.dtype([("shard", "<u4"), ("offset", "<u8", 3), ("size", "<u4", 3), ("crc32", "<u4", 3)])
 REMEDY = "Copy it again, or run `medvlfm prepare` into a new folder."
@@ -41,96 +46,127 @@ class Index(BaseModel):
     splits: dict[str, SplitEntry]
 
 
-@dataclass(frozen=True)
-class Sample:
-    id: str
-    image: Image.Image
-    caption: str | None = None
+# Why each bad sample is bad, by its key.
+Damage = dict[str, str]
 
 
 class Split:
     """One split's samples by number. Each read is checked against its checksum."""
 
-    def __init__(self, folder: Path, entry: SplitEntry) -> None:
-        self.folder, self.entry = folder, entry
-        for shard in entry.shards:
-            path = folder / shard.file
-            if not path.is_file():
-                raise UserError(f"{path} is in the index but does not exist. {REMEDY}")
-            if (size := path.stat().st_size) != shard.size:
-                cause = "was cut short" if size < shard.size else "has changed"
-                raise UserError(f"{path} {cause}: it has {size:,} bytes, not {shard.size:,}. {REMEDY}")
-        if self._offsets.dtype != OFFSETS or len(self._offsets) != entry.samples:
-            raise UserError(f"{folder / entry.offsets} does not belong to this index. {REMEDY}")
-
-    @cached_property
-    def _offsets(self) -> np.ndarray:
-        path = self.folder / self.entry.offsets
-        try:
-            return np.load(path, mmap_mode="r", allow_pickle=False)
-        except (OSError, ValueError, EOFError) as error:
-            raise UserError(f"{path} cannot be read ({error}). {REMEDY}") from None
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker maps the offsets itself instead of receiving a copy.
-        return {"folder": self.folder, "entry": self.entry}
+    def __init__(
+        self,
+        name: str,
+        files: Sequence[ShardFile],
+        shard_sizes: list[int],
+        offsets: np.ndarray,
+        content_sha256: str,
+        ids: np.ndarray | None = None,
+    ) -> None:
+        """`ids` is for shards whose samples do not carry theirs."""
+        self.name, self.files, self.shard_sizes, self.content_sha256 = (
+            name,
+            files,
+            shard_sizes,
+            content_sha256,
+        )
+        self._offsets, self._ids, self._ends = offsets, ids, list(accumulate(shard_sizes))
+        self._fetched_again: set[ShardFile] = set()
 
     def __len__(self) -> int:
-        return self.entry.samples
+        return len(self._offsets)
 
-    def __getitem__(self, number: int) -> Sample:
-        name = self.metadata(number)["id"]
-        image, _ = decode_image(self._read(number, IMAGE), f"{name} in {self._path(number)}")
-        return Sample(name, image, self.caption(number))
+    def key(self, number: int) -> str:
+        return f"{self.name}-{number}"
+
+    def id(self, number: int) -> str:
+        return self.metadata(number)["id"] if self._ids is None else self._ids[number].decode()
 
     def metadata(self, number: int) -> dict[str, Any]:
         return json.loads(self._read(number, METADATA))
 
+    def image(self, number: int) -> Image.Image:
+        if not (data := self._read(number, IMAGE)):
+            raise BadSample(f"{self._origin(number)} has no image. Add one of the same name.")
+        try:
+            return decode_image(data, "")[0]
+        except BadSample as error:  # Its name costs another read, so it is looked up only now.
+            raise BadSample(f"{self._origin(number)}{error}") from None
+
     def caption(self, number: int) -> str:
-        return self._read(number, CAPTION).decode()
+        try:
+            caption = self._read(number, CAPTION).decode("utf-8-sig") or self.metadata(number)["caption"]
+            if caption.strip().encode():
+                return caption.strip()
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            pass
+        raise BadSample(f"{self._origin(number)} has no caption in UTF-8. Add a .txt of the same name.")
 
     def caption_bytes(self, number: int) -> int:
-        return int(self._offsets[number]["size"][CAPTION])
+        return int(self._offsets["size"][number, CAPTION])
 
-    def numbers_in(self, shard_file: str) -> range:
-        start = 0
-        for shard in self.entry.shards:
-            if shard.file == shard_file:
-                return range(start, start + shard.samples)
-            start += shard.samples
-        return range(0)
+    def _file(self, number: int) -> ShardFile:
+        return self.files[bisect_right(self._ends, number)]
 
-    def _path(self, number: int) -> Path:
-        return self.folder / self.entry.shards[self._offsets[number]["shard"]].file
+    def _origin(self, number: int) -> str:
+        with suppress(BadSample):
+            return f"{self.id(number)} in {self._file(number).location}"
+        return f"Sample {number} in {self._file(number).location}"
 
     def _read(self, number: int, member: int) -> bytes:
-        row, path = self._offsets[number], self._path(number)
-        with path.open("rb", buffering=0) as file:
-            file.seek(row["offset"][member])
-            data = file.read(row["size"][member])
-        if zlib.crc32(data) != row["crc32"][member]:
-            raise UserError(f"{path} is damaged: sample {number} fails its checksum. {REMEDY}")
-        return data
+        row, file = self._offsets[number], self._file(number)
+        with file.open() as stream:
+            stream.seek(min(row["offset"][member], file.size))
+            data = stream.read(min(row["size"][member], MOST_BYTES))
+        if zlib.crc32(data) == row["crc32"][member]:
+            return data
+        if file.location.is_remote and file not in self._fetched_again:  # The damage may be the copy's.
+            self._fetched_again.add(file)
+            file.drop_copy()
+            return self._read(number, member)
+        known = member != METADATA or self._ids is not None
+        what = self._origin(number) if known else f"Sample {number} in {file.location}"
+        raise BadSample(f"{what} is damaged: it fails its checksum. {REMEDY}")
 
 
-def read_index(folder: Path) -> Index:
+def check_damage(damage: Damage, allowed: int) -> None:
+    """Every rank must pass the same."""
+    if len(damage) > allowed:
+        summary = f"Bad samples: {len(damage):,}, and {allowed:,} may be skipped."
+        remedy = "Repair them, or raise runtime.max_bad_samples."
+        raise SharedError("\n".join([f"{summary} {remedy}", *islice(damage.values(), 10)]))
+
+
+def read_index(folder: Location) -> Index:
     path = folder / INDEX_NAME
-    if not path.is_file():
-        cause = f"has no {INDEX_NAME}" if folder.is_dir() else "is not a folder"
-        raise UserError(
-            f"{folder} {cause}. Give the folder that `medvlfm prepare SOURCE --out SHARDS` wrote."
-        )
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(path.read(MOST_INDEX_BYTES))
         if fields["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} has the newer format {fields['format_version']}. Upgrade medvlfm.")
         return Index.model_validate(fields)
-    except (ValueError, KeyError, TypeError, ValidationError):
-        raise UserError(f"{path} is damaged, or is not a medvlfm index. {REMEDY}") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise UserError(
+            f"{path} is damaged, or is not a medvlfm index. {REMEDY} For another tool's tars, give a pattern."
+        ) from None
 
 
-def open_split(folder: Path, name: str) -> Split:
-    splits = read_index(folder).splits
-    if name not in splits:
-        raise UserError(f"{folder} has no split named {name}. {suggest(name, splits)}")
-    return Split(folder, splits[name])
+def open_indexed(folder: Location, name: str, entry: SplitEntry) -> Split:
+    files = [ShardFile(folder / shard.file, shard.size, entry.content_sha256) for shard in entry.shards]
+    for file in () if folder.is_remote else files:  # A remote shard is checked as it arrives.
+        if not (path := Path(file.location.text)).is_file():
+            raise UserError(f"{path} is in the index but does not exist. {REMEDY}")
+        if (size := path.stat().st_size) != file.size:
+            cause = "was cut short" if size < file.size else "has changed"
+            raise UserError(f"{path} {cause}: it has {size:,} bytes, not {file.size:,}. {REMEDY}")
+    table, sizes = folder / entry.offsets, [shard.samples for shard in entry.shards]
+    try:
+        if folder.is_remote:
+            offsets = np.load(
+                BytesIO(table.read(entry.samples * OFFSETS.itemsize + 4096)), allow_pickle=False
+            )
+        else:
+            offsets = np.asarray(np.load(table.text, mmap_mode="r", allow_pickle=False))
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"{table} cannot be read ({error}). {REMEDY}") from None
+    if getattr(offsets, "dtype", None) != OFFSETS or offsets.shape != (sum(sizes),):
+        raise UserError(f"{table} does not belong to this index. {REMEDY}")
+    return Split(name, files, sizes, offsets, entry.content_sha256)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,21 +12,26 @@ from PIL import Image
 from torchvision.transforms import RandomResizedCrop
 
 from medvlfm.config import DataConfig, Recipe
+from medvlfm.data.downloads import Downloads
 from medvlfm.data.images import to_pixels
 from medvlfm.data.order import EpochOrder, Purpose, derive_seed
-from medvlfm.data.shards import Split
+from medvlfm.data.shards import Damage, Split
+from medvlfm.errors import BadSample
+
+CAPTIONS_FOR_A_VOCABULARY = 20_000
 
 
 class Pick(NamedTuple):
     number: int
-    crop_seed: int
+    epoch: int
+    position: int
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    ids: list[str]
     pixels: np.ndarray
     captions: list[str]
+    damage: Damage
     # ZeRO-3 needs every rank in every pass, so a rank without a sample runs one that counts for nothing.
     idle: bool = False
 
@@ -47,34 +53,44 @@ class Stream:
     ) -> None:
         self._splits, self._recipe, self._rank, self._ranks = splits, recipe, rank, ranks
         self._order: EpochOrder | None = None
+        self._downloads = Downloads(
+            [file for split in splits for file in split.files], recipe.data.shuffle_shards
+        )
         self.samples = sum(map(len, splits))
         self.steps_per_epoch = math.ceil(self.samples / recipe.train.batch_size)
         largest_share = math.ceil(min(recipe.train.batch_size, self.samples) / ranks)
         self.accumulation = math.ceil(largest_share / micro_batch)
 
-    def captions(self) -> Iterator[str]:
-        return (split.caption(number) for split in self._splits for number in range(len(split)))
+    def some_captions(self) -> Iterator[str]:
+        """The first of the first epoch, enough to learn a vocabulary from."""
+        order = self._order_of(0)
+        for number in sorted(order[at] for at in range(min(self.samples, CAPTIONS_FOR_A_VOCABULARY))):
+            split, number = self._locate(number)
+            with suppress(BadSample):  # Training will count it.
+                yield split.caption(number)
 
     def batch_size_at(self, step: int) -> int:
         batch_size = self._recipe.train.batch_size
         return min(batch_size, self.samples - step % self.steps_per_epoch * batch_size)
 
-    def global_batch(self, step: int) -> list[Pick]:
-        seed, batch_size = self._recipe.seed, self._recipe.train.batch_size
+    def share(self, step: int) -> list[Pick]:
+        """Dealing the longest captions first, back and forth, gives ranks about equal work."""
         epoch, batch = divmod(step, self.steps_per_epoch)
-        if self._order is None or self._order.epoch != epoch:
-            sizes = [shard.samples for split in self._splits for shard in split.entry.shards]
-            self._order = EpochOrder(sizes, self._recipe.data.shuffle_shards, seed, epoch)
-        positions = range(batch * batch_size, batch * batch_size + self.batch_size_at(step))
-        return [Pick(self._order[at], derive_seed(seed, Purpose.CROP, epoch, at)) for at in positions]
+        order, first, turn = self._order_of(epoch), batch * self._recipe.train.batch_size, 2 * self._ranks
+        picks = (Pick(order[at], epoch, at) for at in range(first, first + self.batch_size_at(step)))
+        dealt = enumerate(sorted(picks, key=self._caption_bytes, reverse=True))
+        return [pick for at, pick in dealt if at % turn in (self._rank, turn - 1 - self._rank)]
 
     def micro_batches(self, step: int) -> list[MicroBatch]:
-        picks = sorted(self.global_batch(step), key=self._caption_bytes, reverse=True)
-        # Dealing the longest captions first, back and forth, gives ranks about equal work.
-        turn = 2 * self._ranks
-        share = [pick for at, pick in enumerate(picks) if at % turn in (self._rank, turn - 1 - self._rank)]
-        parts = (share[part :: self.accumulation] for part in range(self.accumulation))
-        return [self._load(part or picks[-1:], idle=not part) for part in parts]
+        if share := self.share(step):
+            self._downloads.start(self._order_of(share[0].epoch).shards_ahead(share[0].position))
+        return [self._load(share[part :: self.accumulation]) for part in range(self.accumulation)]
+
+    def _order_of(self, epoch: int) -> EpochOrder:
+        if self._order is None or self._order.epoch != epoch:
+            sizes = [size for split in self._splits for size in split.shard_sizes]
+            self._order = EpochOrder(sizes, self._recipe.data.shuffle_shards, self._recipe.seed, epoch)
+        return self._order
 
     def _locate(self, number: int) -> tuple[Split, int]:
         for split in self._splits:
@@ -87,13 +103,18 @@ class Stream:
         split, number = self._locate(pick.number)
         return split.caption_bytes(number)
 
-    def _load(self, picks: list[Pick], idle: bool) -> MicroBatch:
-        ids, pixels, captions = [], [], []
+    def _load(self, picks: list[Pick]) -> MicroBatch:
+        size, pixels, captions, damage = self._recipe.model.image_size, [], [], {}
         for pick in picks:
             split, number = self._locate(pick.number)
-            sample = split[number]
-            crop = random_crop(sample.image, pick.crop_seed, self._recipe.data)
-            ids.append(sample.id)
-            pixels.append(to_pixels(crop, self._recipe.model.image_size))
-            captions.append(sample.caption or "")
-        return MicroBatch(ids, np.stack(pixels), captions, idle)
+            try:
+                image, caption = split.image(number), split.caption(number)
+            except BadSample as error:
+                damage[split.key(number)] = str(error)
+                continue
+            seed = derive_seed(self._recipe.seed, Purpose.CROP, pick.epoch, pick.position)
+            pixels.append(to_pixels(random_crop(image, seed, self._recipe.data), size))
+            captions.append(caption)
+        if not captions:
+            return MicroBatch(np.zeros((1, size, size, 3), np.uint8), [""], damage, idle=True)
+        return MicroBatch(np.stack(pixels), captions, damage)

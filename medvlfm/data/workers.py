@@ -1,5 +1,8 @@
 """Runs a loading function ahead of its consumer, in worker processes."""
 
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -30,15 +33,34 @@ def _unchanged(result: Result) -> Result:
     return result
 
 
+def _follow_parent(_worker: int) -> None:
+    """A signal to the whole job must leave workers running while their rank saves. They end with it."""
+    parent = os.getppid()
+    for number in (signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def follow() -> None:
+        while os.getppid() == parent:
+            if (received := signal.sigtimedwait([signal.SIGTERM], 0.5)) and received.si_pid == parent:
+                break
+        os._exit(0)
+
+    threading.Thread(target=follow, daemon=True).start()
+
+
 def prefetch(
     load: Callable[[Request], Result], requests: Sequence[Request], workers: int
 ) -> Iterator[Result]:
     """`map(load, requests)`, in order. The workers start at once."""
+    workers = min(workers, len(requests)) if len(requests) > 1 else 0
     loader = DataLoader(
         _Calls(load, requests),
         batch_size=None,
         collate_fn=_unchanged,
-        num_workers=min(workers, len(requests)) if len(requests) > 1 else 0,
+        num_workers=workers,
+        multiprocessing_context="fork" if workers else None,  # They share the index instead of copying it.
+        worker_init_fn=_follow_parent,
         pin_memory=torch.cuda.is_available(),
         generator=torch.Generator(),  # Leaves the global generator, and so dropout, alone.
     )

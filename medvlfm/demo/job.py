@@ -9,9 +9,11 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from medvlfm.checkpoints.run import Run
 from medvlfm.console import say
+from medvlfm.data.dataset import open_split
 from medvlfm.data.prepare import prepare
-from medvlfm.data.shards import INDEX_NAME, open_split
+from medvlfm.data.shards import INDEX_NAME
 from medvlfm.demo.phantoms import write_phantoms
 from medvlfm.errors import UserError
 from medvlfm.evaluation.jobs import Evaluation
@@ -40,7 +42,9 @@ def demo(out: Path) -> tuple[Pairs, Scores]:
     if not (shards / INDEX_NAME).is_file():
         prepare(images, shards)
     _launch("train", "demo", "--data", str(shards), "--out", str(run))
-    evaluation = Evaluation.of(str(run), "test", open_split(shards, "test"), [], Ranks())
+    if Run(run).status() != "finished":
+        raise UserError("The demo's training was stopped. Run it again to continue.")
+    evaluation = Evaluation.of(str(run), open_split(shards, "test"), [], Ranks())
     scores = evaluator.score(evaluation.pairs)
     evaluation.record(scores)
     return evaluation.pairs, scores

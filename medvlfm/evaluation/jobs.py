@@ -12,10 +12,10 @@ from medvlfm.cache import digest
 from medvlfm.checkpoints.files import write_whole
 from medvlfm.checkpoints.run import find_checkpoint
 from medvlfm.console import say
-from medvlfm.data.inputs import find_inputs
-from medvlfm.data.shards import Split
+from medvlfm.data.inputs import find_inputs, split_inputs
+from medvlfm.data.shards import Split, check_damage
 from medvlfm.data.tables import write_captions
-from medvlfm.evaluation.captioning import caption_inputs, caption_split, split_pairs
+from medvlfm.evaluation.captioning import caption_inputs, split_pairs
 from medvlfm.evaluation.journal import Journal, evaluation_folder
 from medvlfm.evaluation.pairs import Pairs
 from medvlfm.evaluation.scores import Scores
@@ -27,15 +27,16 @@ from medvlfm.runtime.ranks import Ranks
 
 
 def caption(
-    model: str, paths: Sequence[Path], overrides: Sequence[str], ranks: Ranks
+    model: str, paths: Sequence[str], overrides: Sequence[str], ranks: Ranks
 ) -> tuple[list[tuple[str, str]], list[str]]:
     """IDs with their captions, and a message for each unreadable image."""
     with ranks.together():
         inputs = find_inputs(paths)
+    ranks.agree({"the number of images": len(inputs)})
     captioner = Captioner.load(model, overrides, ranks)
     say(f"Captioning {len(inputs):,} images with step {captioner.step} of {model} ({captioner.execution}).")
     captions, problems = caption_inputs(captioner, inputs, ranks)
-    return [(inputs[number].id, text) for number, text in captions.items()], problems
+    return [(inputs[number].id, text) for number, text in captions.items()], list(problems.values())
 
 
 @dataclass(frozen=True)
@@ -47,36 +48,52 @@ class Evaluation:
     context: dict[str, Any]
 
     @classmethod
-    def of(cls, model: str, name: str, split: Split, overrides: Sequence[str], ranks: Ranks) -> "Evaluation":
+    def of(cls, model: str, split: Split, overrides: Sequence[str], ranks: Ranks) -> "Evaluation":
         with ranks.together():
             run, checkpoint = find_checkpoint(model)
             recipe = load_trained_recipe(run.recipe_path, overrides)
             execution = plan_execution(recipe.runtime, ranks)
         step, decode = checkpoint.manifest.step, recipe.decode.model_dump()
+        ranks.agree({"the data": split.content_sha256})
         # All that decides the captions. The first rank's view counts, since training may be going on.
         made_by = [
-            [file.sha256 for file in checkpoint.manifest.files.values()],
+            checkpoint.identity,
             recipe.model_dump(mode="json", exclude={"runtime"}),
-            [version("medvlfm"), execution.device.type, str(execution.dtype), split.entry.content_sha256],
+            [version("medvlfm"), execution.device.type, str(execution.dtype), split.content_sha256],
         ]
         step, folder = ranks.gather(
-            (step, evaluation_folder(run, f"{name}-step-{step}-{digest(made_by)[:12]}"))
+            (step, evaluation_folder(run, f"{split.name}-step-{step}-{digest(made_by)[:12]}"))
         )[0]
         journal = Journal(folder, ranks)
-        captions = journal.captions
+        captions, problems = journal.captions, dict[int, str]()
         if captions:
             say(f"{len(captions):,} of {len(split):,} captions are already in {folder}.")
         if len(captions) < len(split):
             captioner = Captioner.load(f"{run.folder}@{step}", overrides, ranks)
             say(f"Evaluating step {step} of {model} on {len(split):,} images ({captioner.execution}).")
-            captions = caption_split(captioner, split, ranks, journal)
+            captions, problems = caption_inputs(captioner, split_inputs(split), ranks, journal)
             del captioner
             free_gpu_memory()
-        pairs, table = split_pairs(split, captions, ranks), io.StringIO()
+        (pairs, damage), table = (
+            split_pairs(split, dict(sorted(captions.items())), problems, ranks),
+            io.StringIO(),
+        )
+        check_damage(
+            damage, recipe.runtime.max_bad_samples or 0
+        )  # A score over fewer would pass for the split's.
+        for why in damage.values():
+            say(f"Skipping a bad sample. {why}")
         write_captions(table, zip(pairs.ids, pairs.candidates, strict=True))
         ranks.on_first(lambda: write_whole(folder / "captions.csv", table.getvalue()))
         say(f"The captions are in {folder / 'captions.csv'}.")
-        return cls(pairs, folder, {"model": model, "step": step, "split": name, "decode": decode})
+        context = {
+            "model": model,
+            "step": step,
+            "split": split.name,
+            "skipped": len(damage),
+            "decode": decode,
+        }
+        return cls(pairs, folder, context)
 
     def record(self, scores: Scores) -> None:
         with (self.folder / "scores.jsonl").open("a", encoding="utf-8") as file:

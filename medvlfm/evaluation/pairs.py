@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -27,11 +27,11 @@ class Rival:
     """Another system's captions for the same images. Without any, it is the first system's, shuffled."""
 
     name: str
-    candidates: Sequence[str] = ()
+    by_id: Mapping[str, str] | None = None
 
     def on(self, pairs: Pairs) -> Pairs:
-        if self.candidates:
-            return replace(pairs, candidates=self.candidates)
+        if self.by_id:
+            return replace(pairs, candidates=[self.by_id[name] for name in pairs.ids])
         # Each caption moves to another image, and not to the next: neighbours often come from one article.
         circle = random.Random(0).sample(range(len(pairs.ids)), len(pairs.ids))
         givers = {row: circle[at - 1] for at, row in enumerate(circle)}
@@ -41,7 +41,10 @@ class Rival:
 def read_rival(name: str | None, ids: Iterable[str], origin: str) -> Rival | None:
     if name is None:
         return None
-    return Rival(name) if name == SHUFFLED else Rival(name, captions_for(Path(name), ids, origin))
+    if name == SHUFFLED:
+        return Rival(name)
+    ids = list(ids)
+    return Rival(name, dict(zip(ids, captions_for(Path(name), ids, origin), strict=True)))
 
 
 def read_pairs(predictions: Path, references: Path, images: Path | None = None) -> Pairs:

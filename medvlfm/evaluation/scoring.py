@@ -10,7 +10,7 @@ from textwrap import shorten
 
 import numpy as np
 
-from medvlfm.cache import MOST_SCORE_BYTES, cache_folder, trim
+from medvlfm.cache import trim
 from medvlfm.console import progress, say
 from medvlfm.errors import SharedError, UserError
 from medvlfm.evaluation.bootstrap import Measure
@@ -46,6 +46,7 @@ class Evaluator:
             self._protocol = find_protocol(protocol)
             self._protocol.check()
             self._selection = selection = Selection.of(metrics, self._protocol)
+        ranks.agree({"the protocol": self._protocol.name, "the metrics": selection.names})
         self._required = selection.named if required else set()
         kinds = dict.fromkeys(METRICS[name] for name in selection.names)
         made = {kind: kind(self._protocol, selection.models, ranks) for kind in kinds}
@@ -76,6 +77,7 @@ class Evaluator:
         ]
         results: dict[Scorer, np.ndarray | str] = {**self._obstacles}
         everyone = zip(*self._ranks.gather(self._measure_share(runnable, corpus)), strict=True)
+        self._ranks.check_stop()
         results |= {scorer: _join(outcomes) for scorer, outcomes in zip(runnable, everyone, strict=True)}
         measures, methods, missing, other_images = {}, {}, {}, {}
         for name, scorer in self._scorers.items():
@@ -119,7 +121,7 @@ class Evaluator:
                     free_gpu_memory()
             outcomes |= {scorer: future.result() for scorer, future in beside.items()}
         if ranks.local_rank == 0:
-            trim(cache_folder("scores"), MOST_SCORE_BYTES)
+            trim("scores")
         return [outcomes[scorer] for scorer in scorers]
 
 
@@ -139,8 +141,9 @@ def _measure(scorer: Scorer, corpus: Corpus, parts: list[list[int]]) -> Outcome:
     measured = []
     try:
         with shown as advance:
-            for rows, statistics in zip(parts, scorer.measure(corpus, parts) if parts else (), strict=True):
-                measured.append((rows, statistics))
+            results = zip(parts, scorer.measure(corpus, parts), strict=False)
+            for result in scorer.ranks.until_stopped(results):
+                measured.append(result)
                 advance()
     except Exception as error:
         return f"It failed. {_reason(error)}"

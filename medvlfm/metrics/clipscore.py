@@ -54,7 +54,7 @@ class ClipScore(NeuralScorer):
             return _unit(np.stack(vectors))
 
         def pixels(image: Input) -> np.ndarray:
-            return normalise(crop(image.load().image).convert("RGB")).numpy()
+            return normalise(crop(image.load()).convert("RGB")).numpy()
 
         def embed_images(images: list[Input]) -> np.ndarray:
             with ThreadPoolExecutor(self.ranks.cores) as pool:

@@ -43,7 +43,7 @@ class Network:
         """Each text's row of `forward(tokens, mask)`. Equal texts run once."""
         budget = TOKENS_A_GPU if self.device.type == "cuda" else TOKENS_A_THREAD * torch.get_num_threads()
         waiting = sorted(dict.fromkeys(map(tuple, texts)), key=len, reverse=True)
-        results = {}
+        results: dict[tuple[int, ...], np.ndarray] = {}
         while waiting:
             longest = len(waiting[0])
             batch, waiting = waiting[: (size := max(1, budget // longest))], waiting[size:]

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -23,6 +22,7 @@ _PART_NAME = r"model\.(llm|towers\.\d+)\.name"
 _STARTING_POINTS = ("model.llm.vocabulary", "model.qformer.init_from")
 _FREE_ON_RESUME = re.compile(rf"runtime\..*|train\.save_every|{_PART_NAME}")
 _FREE_AFTER_TRAINING = re.compile(rf"(runtime|decode)\..*|{_PART_NAME}")
+_ARCHITECTURE = re.compile(rf"(?!{_PART_NAME}|.*\.(dropout|lr_scale|init_from)$)model\..*")
 
 
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -50,11 +50,22 @@ def load_trained_recipe(path: Path, overrides: Sequence[str]) -> Recipe:
 
 def changes_to_result(old: Recipe, new: Recipe) -> list[str]:
     """The differences that would make a resumed run compute something else."""
-    return [
-        f"{key} was {before} and is now {after}"
-        for key, (before, after) in _changes(old, new).items()
-        if not _FREE_ON_RESUME.fullmatch(key)
-    ]
+    return _describe(old, new, lambda key: not _FREE_ON_RESUME.fullmatch(key))
+
+
+def changes_to_architecture(old: Recipe, new: Recipe) -> list[str]:
+    """The differences that would give trained weights another meaning."""
+    return _describe(old, new, _ARCHITECTURE.fullmatch)
+
+
+def shared_by_ranks(recipe: Recipe) -> dict[str, Any]:
+    """By key. Each machine may keep its files elsewhere and have its own number of cores."""
+    own = re.compile(rf"{_PART_NAME}|runtime\.(workers|deepspeed)")
+    return {key: value for key, value in _comparable(recipe).items() if not own.fullmatch(key)}
+
+
+def _describe(old: Recipe, new: Recipe, counts: Callable[[str], object]) -> list[str]:
+    return [f"{key} was {a} and is now {b}" for key, (a, b) in _changes(old, new).items() if counts(key)]
 
 
 def dump_recipe(recipe: Recipe) -> str:
@@ -112,6 +123,8 @@ def _merge(base: Any, update: Any) -> Any:
 
 def _apply(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
+    if override.endswith(".tar") and not equals:
+        raise UserError(f"{override} stands apart from --data. Put a pattern of shards in single quotes.")
     if not equals or not key:
         raise UserError(f"{override} is not an override. Write KEY=VALUE, such as train.epochs=3.")
     node: Any = tree
@@ -172,10 +185,13 @@ def _flatten(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, node
 
 
+def _comparable(recipe: Recipe) -> dict[str, Any]:
+    keys = dict(_flatten(recipe.model_dump(mode="json")))
+    return keys | {key: keys[key] and Path(keys[key]).name for key in _STARTING_POINTS}
+
+
 def _changes(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
-    before, after = (dict(_flatten(recipe.model_dump(mode="json"))) for recipe in (old, new))
-    for keys, key in product((before, after), _STARTING_POINTS):
-        keys[key] = keys[key] and Path(keys[key]).name
+    before, after = _comparable(old), _comparable(new)
     pairs = {key: (before.get(key), after.get(key)) for key in before | after}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 

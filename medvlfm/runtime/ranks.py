@@ -1,20 +1,38 @@
 """The processes of one job, and the small messages between them."""
 
 import os
+import socket
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from textwrap import shorten
 from typing import Any, TypeVar
 
-from medvlfm.errors import SharedError, UserError
+from medvlfm.cache import digest
+from medvlfm.errors import SharedError, Stopped, UserError, some_of
 
 # Ranks wait for each other through model downloads and METEOR.
 TIMEOUT = timedelta(hours=1)
 
+SAME_ON_ALL_RANKS = ("medvlfm", "torch", "transformers", "deepspeed", "timm", "pillow")
+
 T = TypeVar("T")
+
+
+@dataclass
+class Pulse:
+    """What a watchdog can see of a rank, and what the rank can see of a request to stop."""
+
+    beats: int = 0
+    # These are the same on all ranks, so the one with the fewest is the one that the others wait for.
+    exchanges: int = 0
+    stop_reason: Callable[[], str | None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -25,7 +43,10 @@ class Ranks:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    hosts: tuple[str, ...] = (socket.gethostname(),)
     group: Any = None
+    background_group: Any = None
+    pulse: Pulse = field(default_factory=Pulse)
 
     @property
     def first(self) -> bool:
@@ -37,7 +58,12 @@ class Ranks:
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return max(1, (usable or 1) // self.local_size)
 
+    def in_background(self) -> "Ranks":
+        """The same ranks, for a second thread of each."""
+        return replace(self, group=self.background_group, pulse=Pulse())
+
     def sum(self, values: Sequence[float]) -> list[float]:
+        self._count_exchange()
         if self.size == 1:
             return list(values)
         import torch
@@ -48,6 +74,7 @@ class Ranks:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
+        self._count_exchange()
         values = [value] * self.size
         if self.size > 1:
             import torch
@@ -56,17 +83,18 @@ class Ranks:
         return values
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self, totals: list[float] | None = None) -> Iterator[None]:
         """Ends as a barrier, and raises any rank's mistake on all, so none waits for one that left.
 
-        The body must not talk to other ranks.
+        The body must not talk to other ranks. What it puts into `totals` is then summed over the ranks.
         """
-        message = None
+        message, totals = None, totals or []
         try:
             yield
         except (UserError, OSError) as error:
             message = str(error)
-        if self.sum([message is not None])[0]:
+        failures, *totals[:] = self.sum([message is not None, *totals])
+        if failures:
             raise SharedError(next(filter(None, self.gather(message))))
 
     def on_first(self, work: Callable[[], T]) -> T:
@@ -75,10 +103,50 @@ class Ranks:
             result: Any = work() if self.first else None
         return self.gather(result)[0]
 
+    def agree(self, facts: Mapping[str, object]) -> None:
+        """Names the ranks for which a fact is not what it is for most."""
+        if len(set(self.gather(digest(facts)))) == 1:
+            return
+        everyone = self.gather(facts)
+        for name in dict.fromkeys(name for theirs in everyone for name in theirs):
+            values = [str(theirs.get(name)) for theirs in everyone]
+            ((usual, _),) = Counter(values).most_common(1)
+            if odd := [rank for rank, value in enumerate(values) if value != usual]:
+                who = some_of(f"rank {rank} ({self.hosts[rank]})" for rank in odd)
+                raise SharedError(
+                    f"The ranks differ in {name}: {who} has {shorten(values[odd[0]], 200)}, but rank "
+                    f"{values.index(usual)} has {shorten(usual, 200)}. "
+                    "Give all ranks the same command, files and install."
+                )
+
+    @contextmanager
+    def stopping_on(self, reason: Callable[[], str | None]) -> Iterator[None]:
+        self.pulse.stop_reason = reason
+        try:
+            yield
+        finally:
+            self.pulse.stop_reason = Pulse.stop_reason
+
+    def until_stopped(self, items: Iterable[T]) -> Iterator[T]:
+        """For long work that a rank does alone. `check_stop` must follow, since it may end early."""
+        for item in items:
+            yield item
+            self.pulse.beats += 1
+            if self.pulse.stop_reason():
+                return
+
+    def check_stop(self) -> None:
+        if reason := next(filter(None, self.gather(self.pulse.stop_reason())), None):
+            raise Stopped(reason)
+
+    def _count_exchange(self) -> None:
+        self.pulse.beats += 1
+        self.pulse.exchanges += 1
+
 
 @cache
 def join() -> Ranks:
-    """Joins the job that `deepspeed` or `torchrun` started, if one did."""
+    """Joins the job that `deepspeed`, `torchrun` or `srun` started, if one did."""
     size = int(os.environ.get("WORLD_SIZE", "1"))
     if size == 1:
         return Ranks()
@@ -90,12 +158,30 @@ def join() -> Ranks:
         if local_rank >= torch.cuda.device_count():
             raise UserError(
                 f"{local_size} ranks were started on a machine with {torch.cuda.device_count()} GPUs. "
-                "Start one rank for each GPU."
+                "Start one rank for each GPU, and let each see all of its machine's."
             )
         torch.cuda.set_device(local_rank)
     start_process_group(timeout=TIMEOUT)
-    group = torch.distributed.new_group(backend="gloo", timeout=TIMEOUT)
-    return Ranks(torch.distributed.get_rank(), size, local_rank, local_size, group)
+    group, background = (torch.distributed.new_group(backend="gloo", timeout=TIMEOUT) for _ in range(2))
+    ranks = Ranks(torch.distributed.get_rank(), size, local_rank, local_size, (), group, background)
+    ranks = replace(ranks, hosts=tuple(ranks.gather(socket.gethostname())))
+    ranks.agree(
+        {f"the version of {name}": version(name) for name in SAME_ON_ALL_RANKS} | {"medvlfm's code": _code()}
+    )
+    return ranks
+
+
+def _code() -> str:
+    """Two checkouts can differ under one version number."""
+    return digest(
+        [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    )
+
+
+def lost_contact(error: Exception) -> bool:
+    """Gloo raises a plain RuntimeError."""
+    from_torch = any(kind.__name__ == "DistError" for kind in type(error).__mro__)
+    return from_torch or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())
 
 
 def start_process_group(**options: Any) -> None:

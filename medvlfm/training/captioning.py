@@ -1,14 +1,16 @@
 """The captioning task: next-token loss on packed captions, validated by caption metrics."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from medvlfm.config import Recipe
-from medvlfm.data.shards import Split
+from medvlfm.data.inputs import split_inputs
+from medvlfm.data.shards import Damage, Split
 from medvlfm.data.stream import MicroBatch
 from medvlfm.errors import SharedError
-from medvlfm.evaluation.captioning import caption_split, split_pairs
+from medvlfm.evaluation.captioning import caption_inputs, split_pairs
 from medvlfm.evaluation.scoring import Evaluator
 from medvlfm.inference import Captioner
 from medvlfm.metrics.registry import ALL, canonical_name
@@ -63,11 +65,13 @@ class CaptioningTask:
         word_loss = self.model.word_loss(visual_tokens, text)
         return Loss(loss + self.recipe.train.word_loss * word_loss, {"loss": loss, "word_loss": word_loss})
 
-    def validate(self, step: int) -> Validation | None:
+    def validate(self, step: int, skip: Callable[[Damage], None]) -> Validation | None:
         if self.valid is None:
             return None
         captioner = Captioner(self.model, self.vocabulary, self.recipe, self.execution, step)
-        pairs = split_pairs(self.valid, caption_split(captioner, self.valid, self.ranks), self.ranks)
+        captions, problems = caption_inputs(captioner, split_inputs(self.valid), self.ranks)
+        pairs, damage = split_pairs(self.valid, captions, problems, self.ranks)
+        skip(damage)
         scores = self.evaluator.score(pairs)
         return Validation(
             scores.metrics.get(self.evaluator.label(self.recipe.train.select_by)), scores, pairs

@@ -1,13 +1,14 @@
 """A run's step log, validation log and TensorBoard events."""
 
 import json
+from contextlib import suppress
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from medvlfm.checkpoints.files import write_whole
+from medvlfm.checkpoints.files import flush_to_disk, write_whole
 from medvlfm.checkpoints.run import Run
 from medvlfm.checkpoints.store import Progress
 from medvlfm.console import say
@@ -24,10 +25,11 @@ class Logs:
         _forget_after(run.validation_path, state.validated_step)
         self._board = SummaryWriter(str(run.tensorboard_path), purge_step=state.step + 1, flush_secs=20)
 
-    def step(self, step: int, values: dict[str, float]) -> None:
+    def step(self, step: int, values: dict[str, float | None]) -> None:
         _append(self._run.log_path, {"step": step, **values})
         for name, value in values.items():
-            self._board.add_scalar(f"train/{name}", value, step)
+            if value is not None:
+                self._board.add_scalar(f"train/{name}", value, step)
 
     def validation(self, step: int, validation: Validation) -> None:
         scores, pairs = validation.scores, validation.pairs
@@ -49,10 +51,14 @@ class Logs:
             say(f"{name} is missing. {reason}")
 
     def flush(self) -> None:
+        """Before a checkpoint, which must not outlast the logs of its steps."""
         self._board.flush()
+        for path in (self._run.log_path, self._run.validation_path):
+            flush_to_disk(path)
 
     def close(self) -> None:
-        self._board.close()
+        with suppress(OSError):  # A full disk has been reported by now.
+            self._board.close()
 
 
 def _append(path: Path, record: dict[str, Any]) -> None:

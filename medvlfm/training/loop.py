@@ -5,32 +5,46 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from medvlfm.checkpoints.store import Best, CheckpointStore, Progress
+from medvlfm.checkpoints.saver import Saver
+from medvlfm.checkpoints.store import Best, Progress
 from medvlfm.config import Recipe
-from medvlfm.console import progress
+from medvlfm.console import progress, say
 from medvlfm.data.order import Purpose, derive_seed
+from medvlfm.data.shards import Damage, check_damage
 from medvlfm.data.stream import MicroBatch, Stream
 from medvlfm.data.workers import prefetch
-from medvlfm.errors import SharedError
+from medvlfm.errors import SharedError, Stopped
 from medvlfm.runtime.device import Execution, memory_gib
 from medvlfm.runtime.engine import MOMENTS, Engine
 from medvlfm.runtime.ranks import Ranks
 from medvlfm.training.logs import Logs
 from medvlfm.training.schedule import learning_rate, total_steps
+from medvlfm.training.stopping import StopRequest
 from medvlfm.training.task import Batch, Task
 
+LEAST_BAD_ALLOWED, SHARE_BAD_ALLOWED = 5, 0.001
 
-def _load_step(stream: Stream, collate: Callable[[MicroBatch], Batch], step: int) -> list[Batch]:
-    return [collate(samples) for samples in stream.micro_batches(step)]
+
+class Step(NamedTuple):
+    """One rank's share of a global batch."""
+
+    batches: list[Batch]
+    damage: Damage
+
+
+def _load_step(stream: Stream, collate: Callable[[MicroBatch], Batch], step: int) -> Step:
+    loaded = stream.micro_batches(step)
+    return Step(list(map(collate, loaded)), {key: why for part in loaded for key, why in part.damage.items()})
 
 
 def load_steps(
     stream: Stream, collate: Callable[[MicroBatch], Batch], steps: range, workers: int
-) -> Iterator[list[Batch]]:
+) -> Iterator[Step]:
     """Call it before the model loads: a worker forked later would keep copies of all that then changes."""
     return prefetch(partial(_load_step, stream, collate), steps, workers)
 
@@ -38,71 +52,110 @@ def load_steps(
 @dataclass
 class Loop:
     task: Task
-    steps: Iterator[list[Batch]]
+    steps: Iterator[Step]
     stream: Stream
     engine: Engine
     recipe: Recipe
     execution: Execution
     ranks: Ranks
-    checkpoints: CheckpointStore
+    saver: Saver
+    stop: StopRequest
     logs: Logs | None  # Only the first rank writes logs.
     state: Progress
+    _save_wait: float = 0
 
     @property
     def total_steps(self) -> int:
         return total_steps(self.recipe.train, self.stream.steps_per_epoch)
 
     def run(self) -> None:
-        state, total = self.state, self.total_steps
+        """Raises Stopped, once all that was trained is saved, if it is asked to end early."""
         self.task.model.train()
-        if self._validation_is_due():  # The last job ended during it.
+        try:
+            self.ranks.check_stop()
+            if self._validation_is_due():  # The last job ended during it.
+                self._validate()
+            with progress("Training", self.total_steps, self.state.step) as advance:
+                while self.state.step < self.total_steps:
+                    record = self._train_step()
+                    advance(1, f"epoch {record['epoch']:.2f}  loss {record['loss'] or 0:.3f}")
+                    self._after_step(record)
+        except Stopped:
+            self.saver.finish()
+            raise
+
+    def _after_step(self, record: dict[str, float | None]) -> None:
+        self.stop.has_progressed = True
+        with self.ranks.together(votes := [0.0, 0.0]):
+            if self.logs:
+                self.logs.step(self.state.step, record)
+            self.saver.check()
+            votes[:] = self.stop.reason() is not None, self.saver.overdue
+        # Saving comes first, so that a validation that fails or is killed costs no training.
+        if any(votes) or self._validation_is_due() or self.state.step % self.recipe.train.save_every == 0:
+            self._save()
+        if votes[0] and self.state.step < self.total_steps:
+            self.ranks.check_stop()
+        if self._validation_is_due():
             self._validate()
-        with progress("Training", total, state.step) as advance:
-            while state.step < total:
-                record = self._train_step()
-                state.step += 1
-                if self.logs:
-                    self.logs.step(state.step, record)
-                advance(1, f"epoch {record['epoch']:.2f}  loss {record['loss']:.3f}")
-                # Saving comes first, so that a validation that fails or is killed costs no training.
-                if self._validation_is_due() or state.step % self.recipe.train.save_every == 0:
-                    self._save()
-                if self._validation_is_due():
-                    self._validate()
 
     def _validation_is_due(self) -> bool:
         step, interval = self.state.step, self.recipe.train.validate_every or self.stream.steps_per_epoch
         return step > self.state.validated_step and (step == self.total_steps or step % interval == 0)
 
-    def _train_step(self) -> dict[str, float]:
+    def _next_batches(self) -> tuple[list[Batch], float, int]:
+        """This rank's micro-batches, and for all ranks their weight and the number of skipped samples."""
+        try:
+            with self.ranks.together(totals := [0.0, 0.0]):
+                batches, damage = next(self.steps)
+                totals[:] = sum(batch.weight for batch in batches), len(damage)
+            if totals[1]:
+                self._note({key: why for share in self.ranks.gather(damage) for key, why in share.items()})
+        except SharedError:
+            self._save()  # The steps so far are sound.
+            raise
+        return batches, totals[0], int(totals[1])
+
+    def _note(self, damage: Damage) -> None:
+        known, allowed = self.state.bad_samples, self.recipe.runtime.max_bad_samples
+        if allowed is None:
+            allowed = max(LEAST_BAD_ALLOWED, int(SHARE_BAD_ALLOWED * self.stream.samples))
+        check_damage(damage | known, allowed)
+        for key in sorted(damage.keys() - known.keys()):
+            say(f"Skipping a bad sample. {damage[key]}")
+            known[key] = damage[key]
+
+    def _train_step(self) -> dict[str, float | None]:
         step, started = self.state.step, time.perf_counter()
-        with self.ranks.together():
-            batches = next(self.steps)
-            waited = time.perf_counter() - started
-        (weight,) = self.ranks.sum([sum(batch.weight for batch in batches)])
+        batches, weight, skipped = self._next_batches()
+        waited = time.perf_counter() - started
         # Seeding by step leaves no random state to save.
         torch.manual_seed(derive_seed(self.recipe.seed, Purpose.DROPOUT, step, self.ranks.rank))
         sums: dict[str, torch.Tensor] = {}
         losses = [partial(self._loss, batch, sums) for batch in batches]
         lr = learning_rate(self.recipe.train, step, self.total_steps)
-        gradient_norm = self.engine.update(losses, weight, lr)
+        gradient_norm = self.engine.update(losses, weight or 1, lr)
         *totals, waited = self.ranks.sum([*(value.item() for value in sums.values()), waited])
         if not math.isfinite(sum(totals) + gradient_norm):
             raise SharedError(
                 f"Step {step + 1} gave a loss or gradient that is not finite. No checkpoint holds it. "
                 "Start a new run with a lower train.lr or a longer train.warmup_steps."
             )
-        samples = self.stream.batch_size_at(step)
+        self.state.step += 1
+        samples = self.stream.batch_size_at(step) - skipped
+        save_wait, self._save_wait = self._save_wait, 0
         return {
-            **{name: total / weight for name, total in zip(sums, totals, strict=True)},
+            **{name: total / weight if weight else None for name, total in zip(sums, totals, strict=True)},
             "epoch": (step + 1) / self.stream.steps_per_epoch,
             "samples": samples,
+            "skipped": skipped,
             "tokens": int(weight),
             "grad_norm": gradient_norm,
             "lr": lr,
             **{f"lr_{name}": rate for name, rate in self.engine.rates.items()},
             "samples_per_second": samples / (time.perf_counter() - started),
             "data_wait_seconds": waited / self.ranks.size,
+            "save_wait_seconds": save_wait,
             "memory_gib": memory_gib(self.execution.device),
         }
 
@@ -120,26 +173,26 @@ class Loop:
         self.task.model.eval()
         # Decoding has new shapes at every layer and token, and each would compile anew.
         with self.engine.whole_weights(), torch.compiler.set_stance("force_eager"):
-            validation = self.task.validate(state.step)
+            validation = self.task.validate(state.step, self._note)
         self.task.model.train()
         state.validated_step = state.step
-        if validation and self.logs:
-            self.logs.validation(state.step, validation)
+        with self.ranks.together():
+            if validation and self.logs:
+                self.logs.validation(state.step, validation)
+                self.logs.flush()
         score = validation.score if validation else None
         # On a tie the later step wins: it has trained longer.
         if score is not None and (state.best is None or score >= state.best.score):
             state.best = Best(step=state.step, metric=self.recipe.train.select_by, score=score)
-        self.ranks.on_first(lambda: self.checkpoints.amend(state))
-        self._prune()
+        self.saver.amend(state)
 
     def _save(self) -> None:
-        if self.logs:
-            self.logs.flush()
+        if self.state.step == self.saver.saved_step:
+            return
+        started = time.perf_counter()
+        with self.ranks.together():
+            if self.logs:
+                self.logs.flush()
         tensors = {kind: self.engine.local_state(kind) for kind in ("weight", *MOMENTS)}
-        self.checkpoints.save(self.state, tensors, self.engine.shapes, self.ranks)
-        self._prune()
-
-    def _prune(self) -> None:
-        self.ranks.on_first(
-            lambda: self.checkpoints.prune(self.recipe.runtime.keep_checkpoints, self.state.best)
-        )
+        self.saver.save(self.state, tensors, self.engine.shapes)
+        self._save_wait = time.perf_counter() - started

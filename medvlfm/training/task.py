@@ -1,10 +1,12 @@
 """What the training loop needs from any kind of model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from medvlfm.data.shards import Damage
 from medvlfm.evaluation.pairs import Pairs
 from medvlfm.evaluation.scores import Scores
 from medvlfm.runtime.flat import ParameterGroup
@@ -38,5 +40,5 @@ class Task(Protocol):
 
     def loss(self, tensors: Any) -> Loss: ...
 
-    def validate(self, step: int) -> Validation | None:
-        """Runs on all ranks. A higher score is better."""
+    def validate(self, step: int, skip: Callable[[Damage], None]) -> Validation | None:
+        """Runs on all ranks. A higher score is better. Bad samples go to `skip`, which may refuse them."""

@@ -28,6 +28,11 @@ def test_an_unfinished_checkpoint_does_not_count(trained, tmp_path):
             "rank-00000.*damaged",
         ),
         ("checkpoints/step-00000008/manifest.json", lambda data: data[:-9], "manifest.json.*damaged"),
+        (
+            "checkpoints/step-00000008/manifest.json",
+            lambda data: data.replace(b": 8", b": 9"),
+            "json.*damaged",
+        ),
         ("vocabulary.json", lambda data: data[:-9], "vocabulary.json.*damaged"),
         ("recipe.yaml", lambda data: data.replace(b"seed: 42", b"seed: 1"), "other frozen weights"),
         ("recipe.yaml", lambda data: data.replace(b"queries: 4", b"queries: 5"), "holds qformer.queries as"),
@@ -37,4 +42,4 @@ def test_a_changed_run_is_never_used_silently(trained, tmp_path, file, change, m
     run = shutil.copytree(trained, tmp_path / "run")
     (run / file).write_bytes(change((run / file).read_bytes()))
     with pytest.raises(UserError, match=message):
-        Captioner.load(f"{run}@last")
+        Captioner.load(f"{run}@8")

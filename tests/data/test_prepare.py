@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import webdataset
 
+from medvlfm.data.dataset import open_split
 from medvlfm.data.prepare import DRAFT_NAME, prepare
-from medvlfm.data.shards import open_split
 from medvlfm.errors import UserError
 from tests.support import image_bytes, shared, snapshot
 
@@ -38,7 +38,7 @@ def test_stock_webdataset_reads_the_shards(source, tmp_path):
     assert [row["concepts"] for row in metadata] == [["C9", "C1", "C5"], [], []]
     assert (metadata[0]["manual_concepts"], metadata[0]["group"]) == (["C9"], "PMC1")
     split = open_split(tmp_path / "out", "train")
-    assert {split[number].id: split[number].caption for number in range(3)} == CAPTIONS
+    assert {split.id(number): split.caption(number) for number in range(3)} == CAPTIONS
 
 
 def zipped(folder):

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from medvlfm.data.shards import open_split
+from medvlfm.data.dataset import open_split
 from medvlfm.errors import UserError
 
 
@@ -17,6 +17,7 @@ from medvlfm.errors import UserError
             "fails its checksum",
         ),
         ("train.offsets.npy", lambda data: data[:-10], "cannot be read"),
+        ("train.offsets.npy", lambda _: pickle.dumps(print), "cannot be read"),
         ("index.json", lambda data: data[:-10], "is damaged"),
         ("index.json", lambda data: data.replace(b'"train-0', b'"../train-0'), "is damaged"),
         ("index.json", lambda data: data.replace(b'version": 1', b'version": 99'), "Upgrade medvlfm"),
@@ -28,8 +29,4 @@ def test_damage_names_the_file(shards, tmp_path, file, damage, message):
     with pytest.raises(UserError, match=f"{file}.*{message}"):
         split = open_split(copy, "train")
         for number in range(len(split)):
-            split[number]
-
-
-def test_a_split_can_be_sent_to_a_spawned_worker(shards):
-    assert pickle.loads(pickle.dumps(open_split(shards, "train")))[12].id == "phantom_train_0012"
+            split.image(number)

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from medvlfm.config import DataConfig
+from medvlfm.data.dataset import open_split
 from medvlfm.data.order import EpochOrder
-from medvlfm.data.shards import open_split
+from medvlfm.data.shards import OFFSETS, Split
 from medvlfm.data.stream import Stream, random_crop
 from medvlfm.data.workers import prefetch
 from medvlfm.errors import UserError
@@ -33,18 +34,21 @@ def test_the_order_follows_seed_and_epoch_and_reads_few_shards_at_a_time():
 
 
 def delivered(splits, recipe, step, ranks):
-    shares = [
-        Stream(splits, recipe, recipe.runtime.micro_batch, rank, ranks).micro_batches(step)
-        for rank in range(ranks)
+    streams = [Stream(splits, recipe, recipe.runtime.micro_batch, rank, ranks) for rank in range(ranks)]
+    shares = [stream.micro_batches(step) for stream in streams]
+    numbers = [
+        pick.number
+        for stream in streams
+        for part in range(stream.accumulation)
+        for pick in stream.share(step)[part :: stream.accumulation]
     ]
     assert len(set(map(len, shares))) == 1
     batches = [batch for share in shares for batch in share if not batch.idle]
-    assert all(len(batch.ids) <= recipe.runtime.micro_batch for batch in batches)
-    return sorted(
-        (name, caption, pixels.tobytes())
-        for batch in batches
-        for name, caption, pixels in zip(batch.ids, batch.captions, batch.pixels, strict=True)
-    )
+    assert all(len(batch.captions) <= recipe.runtime.micro_batch for batch in batches)
+    samples = [
+        (c, p.tobytes()) for batch in batches for c, p in zip(batch.captions, batch.pixels, strict=True)
+    ]
+    return sorted((number, *sample) for number, sample in zip(numbers, samples, strict=True))
 
 
 @given(st.integers(1, 20), st.integers(1, 7), st.integers(1, 5), st.integers(0, 40))
@@ -61,9 +65,24 @@ def test_each_epoch_sees_every_split_once_with_new_crops(shards):
         sorted(row for step in steps for row in delivered(splits, recipe, step, 3))
         for steps in (range(5), range(5, 10))
     )
-    everything = sorted(split[number].id for split in splits for number in range(len(split)))
-    assert [row[0] for row in first] == [row[0] for row in second] == everything
+    everything = list(enumerate(split.caption(number) for split in splits for number in range(len(split))))
+    assert [row[:2] for row in first] == [row[:2] for row in second] == everything
     assert sum(one != other for one, other in zip(first, second, strict=True)) > 12
+
+
+def test_1024_ranks_on_fewer_shards_see_each_sample_once_and_in_one_ranks_order():
+    sizes, offsets = [700, 700, 700, 33], np.zeros(2133, OFFSETS)
+    offsets["size"] = np.random.default_rng(0).integers(10, 500, (2133, 3))
+    split = Split("train", [], sizes, offsets, "")
+    recipe = tiny_recipe("train.batch_size=1500", "data.shuffle_shards=2")
+    streams, seen = [Stream([split], recipe, 1, rank, 1024) for rank in range(1024)], []
+    for step in (2, 3):
+        shares = [stream.share(step) for stream in streams]
+        assert max(map(len, shares)) - min(map(len, shares)) == 1
+        picks = sorted(pick for share in shares for pick in share)
+        assert picks == sorted(Stream([split], recipe, 1).share(step))
+        seen += [pick.number for pick in picks]
+    assert sorted(seen) == list(range(2133))
 
 
 @pytest.mark.parametrize("config", [DataConfig(), DataConfig(crop_aspect=None)])

@@ -3,8 +3,11 @@
 import json
 import shutil
 import sys
+import time
 from pathlib import Path
 
+import psutil
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from medvlfm.checkpoints.run import find_checkpoint
@@ -13,6 +16,7 @@ from medvlfm.training.job import train
 from tests.support import deepspeed, finish, start, tiny_recipe
 
 EVERY_CHECKPOINT = ["train.save_every=3", "runtime.keep_checkpoints=9"]
+DROPOUT = ["model.qformer.dropout=0.1", "model.llm.dropout=0.1"]
 
 
 def launch(ranks, shards, folder, jobs, gpu=False):
@@ -21,6 +25,51 @@ def launch(ranks, shards, folder, jobs, gpu=False):
 
 def logged(run, key, file="log.jsonl"):
     return [json.loads(line)[key] for line in (run / file).read_text().splitlines()]
+
+
+def status(run):
+    return json.loads((run / "status.json").read_text())
+
+
+def last_step(run):
+    """Also while the log is being written."""
+    return (run / "log.jsonl").read_text().count("\n") if (run / "log.jsonl").exists() else 0
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def wait_for_a_new_step(run, process):
+    """Of this job: it first drops the steps that the last one had not saved."""
+    started = time.time()
+    wait_for(
+        lambda: (run / "status.json").exists() and (run / "status.json").stat().st_mtime > started, process
+    )
+    first = last_step(run)
+    wait_for(lambda: last_step(run) > first, process)
+
+
+def workers(process):
+    """The ranks' own processes, by rank."""
+    found = {}
+    for child in psutil.Process(process.pid).children(recursive=True):
+        if "RANK" in (variables := child.environ()) and "RANK" not in child.parent().environ():
+            found[int(variables["RANK"])] = child
+    return found
+
+
+def assert_same_run(one, other):
+    total = status(other)["total_steps"]
+    assert (status(one)["status"], status(one)["best"]) == ("finished", status(other)["best"])
+    assert logged(one, "step") == list(range(1, total + 1))
+    assert logged(one, "loss") == logged(other, "loss")
+    assert (one / "validation.jsonl").read_text() == (other / "validation.jsonl").read_text()
+    torch.testing.assert_close(final_weights(one, total), final_weights(other, total), atol=0, rtol=0)
 
 
 def validation_captions(run):
@@ -47,7 +96,7 @@ def run(shards, folder, jobs):
         if "resumes" in job:
             with ranks.together():
                 if ranks.first:
-                    copy_until(folder / job["resumes"], folder / name, step=3)
+                    copy_until(folder / job["resumes"], folder / name, job.get("after", 3))
         train(tiny_recipe(*EVERY_CHECKPOINT, *job["overrides"]), shards, folder / name, ranks)
 
 

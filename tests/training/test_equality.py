@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from medvlfm.data.shards import open_split
+from medvlfm.data.dataset import open_split
 from medvlfm.data.stream import Stream
 from medvlfm.loading.model import build_model
 from medvlfm.loading.vocabularies import new_vocabulary
@@ -35,6 +35,7 @@ LAUNCHES = {
         "three": {"overrides": PLAIN},
         "three_accumulating": {"overrides": [*PLAIN, "runtime.micro_batch=1"]},
         "two_then_three": {"overrides": PLAIN, "resumes": "two"},
+        "two_one_three": {"overrides": PLAIN, "resumes": "two_then_one", "after": 6},
     },
 }
 FP32_RUNS = [name for jobs in LAUNCHES.values() for name in jobs if not name.startswith(("dropout", "bf16"))]
@@ -59,7 +60,7 @@ def rate(step):
 def reference(shards):
     recipe = tiny_recipe(*PLAIN)
     stream = Stream([open_split(shards, "train")], recipe, micro_batch=4)
-    vocabulary = new_vocabulary(recipe, stream.captions())
+    vocabulary = new_vocabulary(recipe, stream.some_captions())
     model = plain_copy(build_model(recipe, vocabulary, CPU))
     weights, scales = (
         model.trainable_weights(),

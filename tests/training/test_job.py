@@ -1,8 +1,5 @@
 import json
-import os
 import shutil
-import signal
-import time
 
 import pytest
 import torch
@@ -12,16 +9,12 @@ from medvlfm.checkpoints.run import find_checkpoint
 from medvlfm.errors import UserError
 from medvlfm.runtime.ranks import Ranks
 from medvlfm.training import job
-from tests.support import TINY, deepspeed, finish, snapshot, start, tiny_recipe
-from tests.training.jobs import copy_until
+from tests.support import snapshot, tiny_recipe
+from tests.training.jobs import copy_until, status
 
 
 def records(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def status(run):
-    return json.loads((run / "status.json").read_text())
 
 
 def test_frozen_weights_never_change_and_all_others_do(shards, tmp_path, monkeypatch):
@@ -80,50 +73,6 @@ def test_a_finished_run_is_left_as_it_is(trained, shards):
     job.train(tiny_recipe(), shards, trained, Ranks())
     assert snapshot(trained) == before
     assert status(trained)["status"] == "finished"
-
-
-def test_a_diverged_step_reaches_no_checkpoint(shards, tmp_path):
-    with pytest.raises(UserError, match="not finite"):
-        job.train(tiny_recipe("train.lr=1e30", "train.save_every=1"), shards, tmp_path, Ranks())
-    assert status(tmp_path)["status"] == "failed"
-    _, checkpoint = find_checkpoint(f"{tmp_path}@last")
-    assert all(checkpoint.weight(name).isfinite().all() for name in checkpoint.manifest.shapes)
-
-
-def test_a_killed_job_resumes_by_the_same_command(shards, tmp_path, medvlfm):
-    settings = [*TINY, "train.epochs=30", "train.save_every=5", "train.validate_every=50"]
-    arguments = ["train", "demo", "--data", shards, "--out", tmp_path / "killed", *settings]
-    process = start(*deepspeed(2), "medvlfm", *arguments)
-    try:
-        while not (tmp_path / "killed/checkpoints/step-00000005").exists():
-            assert process.poll() is None, process.communicate()
-            time.sleep(0.01)
-        os.killpg(process.pid, signal.SIGSTOP)
-        assert "Another job is training" in medvlfm(*arguments).err
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()
-    assert status(tmp_path / "killed")["status"] == "running"
-    _, messages = finish(start(*deepspeed(2), "medvlfm", *arguments))
-    assert "Resuming after step" in messages
-    job.train(tiny_recipe(*settings), shards, tmp_path / "unbroken", Ranks())
-    killed, unbroken = (records(tmp_path / name / "log.jsonl") for name in ("killed", "unbroken"))
-    assert [row["step"] for row in killed] == list(range(1, 121))
-    assert [row["loss"] for row in killed[:20]] == pytest.approx(
-        [row["loss"] for row in unbroken[:20]], abs=1e-4
-    )
-
-
-def test_damage_that_one_rank_meets_ends_all_ranks_with_one_message(shards, tmp_path):
-    damaged = shutil.copytree(shards, tmp_path / "shards")
-    with (damaged / "train-000002.tar").open("r+b") as shard:
-        shard.seek(900)
-        shard.write(b"damage")
-    arguments = ["train", "demo", "--data", damaged, "--out", tmp_path / "run", *TINY, "runtime.workers=1"]
-    _, messages = finish(start(*deepspeed(2), "medvlfm", *arguments), status=1)
-    assert messages.count("train-000002.tar is damaged") == 1
-    assert "Traceback" not in messages
-    assert status(tmp_path / "run")["status"] == "failed"
 
 
 def test_a_failed_validation_costs_no_training_and_is_made_up(trained, shards, tmp_path):

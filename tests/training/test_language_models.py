@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from medvlfm.checkpoints.run import Run
-from medvlfm.data.shards import open_split
+from medvlfm.data.dataset import open_split
 from medvlfm.data.stream import Stream
 from medvlfm.loading.model import build_model
 from tests.checkpoint_files import save_chatglm, save_language_model, save_pangu

@@ -1,0 +1,75 @@
+"""What a million samples add to start-up, to resuming and to a loader worker's memory."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import psutil
+
+from medvlfm.data.dataset import open_split
+from medvlfm.data.prepare import prepare
+from medvlfm.data.shards import INDEX_NAME
+from medvlfm.data.stream import Stream
+from medvlfm.demo.phantoms import write_phantoms
+from medvlfm.recipes import load_recipe
+
+SHARDS, REPEATS = 1000, 3
+
+
+def multiply(small: Path, large: Path) -> None:
+    """Links one shard under many names, so that a million samples need no disk."""
+    large.mkdir()
+    index = json.loads((small / INDEX_NAME).read_bytes())
+    split = index["splits"]["train"]
+    (shard,) = split["shards"]
+    split["shards"] = [shard | {"file": f"train-{number:06d}.tar"} for number in range(SHARDS)]
+    split["samples"] *= SHARDS
+    for entry in split["shards"]:
+        (large / entry["file"]).hardlink_to(small / shard["file"])
+    offsets = np.tile(np.load(small / split["offsets"]), SHARDS)
+    offsets["shard"] = np.arange(len(offsets)) // shard["samples"]
+    np.save(large / split["offsets"], offsets)
+    (large / INDEX_NAME).write_text(json.dumps(index))
+
+
+def seconds_for_one_step(data: str, run: Path) -> float:
+    command = ["train", "demo", "--data", data, "--out", str(run), "data.valid_split=null"]
+    started = time.perf_counter()
+    subprocess.run(
+        [sys.executable, "-m", "medvlfm", *command, "runtime.time_limit=1"], check=True, capture_output=True
+    )
+    return time.perf_counter() - started
+
+
+def worker_memory_mib(data: Path) -> list[int]:
+    """Private memory at five points of an epoch, loading every 50th step."""
+    stream, sizes = Stream([open_split(data, "train")], load_recipe("demo"), 32), []
+    for steps in np.array_split(range(0, stream.steps_per_epoch, 50), 5):
+        for step in steps.tolist():
+            stream.micro_batches(step)
+        memory = psutil.Process().memory_info()
+        sizes.append((memory.rss - memory.shared) // 2**20)
+    return sizes
+
+
+def measure(folder: Path) -> dict[str, object]:
+    write_phantoms(folder / "images", {"train": 1000})
+    prepare(folder / "images", folder / "thousand")
+    multiply(folder / "thousand", folder / "million")
+    result: dict[str, object] = {}
+    for name in ("thousand", "million"):
+        runs = [folder / f"{name}-{number}" for number in range(REPEATS)]
+        for phase in ("start", "resume"):
+            times = [seconds_for_one_step(str(folder / name), run) for run in runs]
+            result[f"{phase}_{name}_seconds"] = round(median(times), 2)
+    return result | {"worker_mib": worker_memory_mib(folder / "million")}
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as scratch:
+        print(json.dumps(measure(Path(scratch)), indent=2))

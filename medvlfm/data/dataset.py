@@ -1,0 +1,62 @@
+"""Opens whatever `--data` names: shards with our index, or other tools' tars."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from medvlfm.data.foreign import index_tars
+from medvlfm.data.locations import Location
+from medvlfm.data.shards import INDEX_NAME, Split, open_indexed, read_index
+from medvlfm.errors import UserError, suggest
+from medvlfm.runtime.ranks import Ranks
+
+TAR_ENDINGS = (".tar", ".tar.gz", ".tgz")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    location: Location
+    openers: Mapping[str, Callable[[], Split]]
+
+    def split(self, name: str, remedy: str = "") -> Split:
+        if name not in self.openers:
+            raise UserError(
+                f"{self.location} has no split named {name}. {suggest(name, self.openers)}{remedy}"
+            )
+        return self.openers[name]()
+
+
+def open_dataset(typed: str | Path, ranks: Ranks) -> Dataset:
+    """All of `ranks` must call it."""
+    with ranks.together():
+        location = Location.of(typed)
+        tars = _tars_without_index(location)
+    ranks.agree({"the shards without an index": [tar.path.name for tar in tars]})
+    if tars:
+        splits = index_tars(tars, ranks)
+        return Dataset(location, {name: partial(splits.__getitem__, name) for name in splits})
+    with ranks.together():
+        entries = read_index(location).splits
+    return Dataset(location, {name: partial(open_indexed, location, name, e) for name, e in entries.items()})
+
+
+def open_split(typed: str | Path, name: str) -> Split:
+    return open_dataset(typed, Ranks()).split(name)
+
+
+def _tars_without_index(location: Location) -> list[Location]:
+    named = location.expand()
+    if named != [location] or str(location).endswith(TAR_ENDINGS):
+        return named
+    folder = Path(location.text)
+    if location.is_remote or (folder / INDEX_NAME).is_file():
+        return []
+    for pattern in ("[!.]*", "[!.]*/[!.]*"):
+        if found := sorted(str(path) for path in folder.glob(pattern) if path.name.endswith(TAR_ENDINGS)):
+            return list(map(Location, found))
+    cause = f"has no {INDEX_NAME} and no tars" if folder.is_dir() else "is not a folder"
+    raise UserError(
+        f"{folder} {cause}. Give the folder that `medvlfm prepare SOURCE --out SHARDS` wrote, "
+        "or WebDataset tars."
+    )

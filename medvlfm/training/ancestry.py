@@ -1,0 +1,60 @@
+"""`--init`: the trained model that a new run starts from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from medvlfm.checkpoints.run import Run, find_checkpoint
+from medvlfm.checkpoints.store import Checkpoint
+from medvlfm.config import Recipe
+from medvlfm.errors import UserError, some_of
+from medvlfm.models.captioner import CaptionModel
+from medvlfm.recipes import changes_to_architecture, load_recipe
+
+
+@dataclass(frozen=True)
+class Parent:
+    run: Run
+    checkpoint: Checkpoint
+
+    @classmethod
+    def find(cls, model: str, recipe: Recipe) -> "Parent":
+        run, checkpoint = find_checkpoint(model)
+        if changes := changes_to_architecture(load_recipe(run.recipe_path), recipe):
+            raise UserError(
+                f"--init {model} is another model: {'; '.join(changes)}. "
+                f"Train with {run.recipe_path}, and override its train.* and data.* keys."
+            )
+        return cls(run, checkpoint)
+
+    def ancestry(self) -> list[dict[str, Any]]:
+        """The parent first, then its own ancestors."""
+        manifest = self.checkpoint.manifest
+        own = {"model": str(self.run.folder.resolve()), "step": manifest.step, "data": manifest.data}
+        return [own | {"checkpoint_sha256": self.checkpoint.identity}, *self.run.read_ancestry()]
+
+    def give_weights(self, model: CaptionModel, frozen: dict[str, str]) -> None:
+        """The new run may train more parts than its parent did, but not fewer."""
+        weights, shapes, saved = model.trainable_weights(), model.trainable_shapes(), self.checkpoint.manifest
+        if lost := [name for name in saved.shapes if name not in weights]:
+            raise UserError(
+                f"{self.run.folder} trained {some_of(lost, 3)}, which this recipe freezes. "
+                "Keep that part's lr_scale above 0."
+            )
+        self.checkpoint.check_fits(saved.frozen | frozen, {name: shapes[name] for name in saved.shapes})
+        for name in saved.shapes:
+            weights[name].data = self.checkpoint.weight(name).to(weights[name].device)
+
+
+def check_same_parent(run: Run, model: str) -> None:
+    """A run that resumes needs nothing from its parent, which may be gone by now."""
+    if not (ancestry := run.read_ancestry()):
+        raise UserError(f"{run.folder} holds a run that began without --init. Choose another --out.")
+    try:
+        _, checkpoint = find_checkpoint(model)
+    except UserError:
+        return
+    if checkpoint.identity != ancestry[0]["checkpoint_sha256"]:
+        raise UserError(
+            f"{run.folder} began from step {ancestry[0]['step']} of {ancestry[0]['model']}, and --init "
+            f"{model} is another checkpoint. Choose another --out, or leave --init out to resume."
+        )
