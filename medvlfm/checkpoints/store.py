@@ -87,6 +87,7 @@ def _write_slices(path: Path, state: Slices) -> tuple[str, RankFile]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         save_file(tensors, path)
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it unreadable for colleagues.
         flush_to_disk(path)
     except (SafetensorError, OSError) as error:
         raise UserError(

@@ -24,6 +24,9 @@ SAME_ON_ALL_RANKS = ("medvlfm", "torch", "transformers", "deepspeed", "timm", "p
 
 T = TypeVar("T")
 
+# A process group for each thread that talks. Only this holds them, so that `leave` can end their own threads.
+_groups: dict[str, Any] = {}
+
 
 @dataclass
 class Pulse:
@@ -44,8 +47,7 @@ class Ranks:
     local_rank: int = 0
     local_size: int = 1
     hosts: tuple[str, ...] = (socket.gethostname(),)
-    group: Any = None
-    background_group: Any = None
+    thread: str = "main"
     pulse: Pulse = field(default_factory=Pulse)
 
     @property
@@ -60,7 +62,7 @@ class Ranks:
 
     def in_background(self) -> "Ranks":
         """The same ranks, for a second thread of each."""
-        return replace(self, group=self.background_group, pulse=Pulse())
+        return replace(self, thread="background", pulse=Pulse())
 
     def sum(self, values: Sequence[float]) -> list[float]:
         self._count_exchange()
@@ -69,7 +71,7 @@ class Ranks:
         import torch
 
         totals = torch.tensor(values, dtype=torch.float64)
-        torch.distributed.all_reduce(totals, group=self.group)
+        torch.distributed.all_reduce(totals, group=_groups[self.thread])
         return totals.tolist()
 
     def gather(self, value: T) -> list[T]:
@@ -79,7 +81,7 @@ class Ranks:
         if self.size > 1:
             import torch
 
-            torch.distributed.all_gather_object(values, value, group=self.group)
+            torch.distributed.all_gather_object(values, value, group=_groups[self.thread])
         return values
 
     @contextmanager
@@ -162,8 +164,9 @@ def join() -> Ranks:
             )
         torch.cuda.set_device(local_rank)
     start_process_group(timeout=TIMEOUT)
-    group, background = (torch.distributed.new_group(backend="gloo", timeout=TIMEOUT) for _ in range(2))
-    ranks = Ranks(torch.distributed.get_rank(), size, local_rank, local_size, (), group, background)
+    for thread in ("main", "background"):
+        _groups[thread] = torch.distributed.new_group(backend="gloo", timeout=TIMEOUT)
+    ranks = Ranks(torch.distributed.get_rank(), size, local_rank, local_size)
     ranks = replace(ranks, hosts=tuple(ranks.gather(socket.gethostname())))
     ranks.agree(
         {f"the version of {name}": version(name) for name in SAME_ON_ALL_RANKS} | {"medvlfm's code": _code()}
@@ -195,3 +198,4 @@ def leave() -> None:
     torch = sys.modules.get("torch")
     if torch and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+        _groups.clear()  # A gloo thread that is still busy when Python exits would abort the process.

@@ -43,3 +43,9 @@ def test_a_changed_run_is_never_used_silently(trained, tmp_path, file, change, m
     (run / file).write_bytes(change((run / file).read_bytes()))
     with pytest.raises(UserError, match=message):
         Captioner.load(f"{run}@8")
+
+
+def test_whoever_can_read_a_runs_recipe_can_read_its_weights(trained):
+    assert {path.stat().st_mode for path in trained.glob("checkpoints/*/*")} == {
+        (trained / "recipe.yaml").stat().st_mode
+    }

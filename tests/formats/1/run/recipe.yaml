@@ -1,0 +1,101 @@
+seed: 42
+data:
+  train_splits:
+  - train
+  valid_split: valid
+  prompt: ''
+  lowercase: true
+  lavis_cleaning: false
+  max_tokens: 8
+  crop_area:
+  - 0.9
+  - 1.0
+  crop_aspect:
+  - 0.75
+  - 1.3333333333333333
+  shuffle_shards: 16
+model:
+  towers:
+  - name: ./tower
+    weights: pretrained
+    options: {}
+    library: transformers
+    size: 16
+    layer: -2
+    class_token: false
+    lr_scale: 0.0
+    mean:
+    - 0.5
+    - 0.5
+    - 0.5
+    std:
+    - 0.5
+    - 0.5
+    - 0.5
+  qformer:
+    queries: 2
+    layers: 1
+    width: 8
+    heads: 2
+    cross_attention_every: 2
+    dropout: 0.0
+    init_from: null
+  llm:
+    name: ./llm
+    weights: pretrained
+    options: {}
+    dropout: 0.0
+    vocabulary: null
+    learn_vocabulary: null
+  adapters:
+    kind: separate
+    width: 4
+    every: 2
+  prefix_tuning:
+    tokens: 0
+    dropout: 0.1
+train:
+  epochs: 14
+  max_steps: null
+  batch_size: 2
+  lr: 0.03
+  qformer_lr_scale: 1.0
+  embedding_lr_scale: 1.0
+  warmup_steps: 2
+  warmup_start_scale: 0.01
+  final_lr_scale: 0.1
+  weight_decay: 0.05
+  clip_norm: 1.0
+  word_loss: 0.0
+  save_every: 37
+  validate_every: 30
+  metrics:
+  - rouge1
+  - bleu1
+  - bleu4
+  - cider
+  select_by: rouge1
+decode:
+  strategy: beam
+  beams: 3
+  min_new_tokens: 1
+  max_new_tokens: 4
+  repetition_penalty: 2.5
+  length_penalty: 1.0
+  no_repeat_ngram: 0
+  word_bonus: 0.0
+runtime:
+  precision: fp32
+  placement: auto
+  checkpointing: null
+  micro_batch: 32
+  caption_batch: 64
+  workers: 0
+  compile: false
+  attention: auto
+  deepspeed: zero3
+  keep_checkpoints: 9
+  save_interval: 1800.0
+  time_limit: null
+  timeout: 1800.0
+  max_bad_samples: null

@@ -1,0 +1,38 @@
+"""Files that an earlier version wrote. A folder in formats/ never changes: a new format gets a new one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from medvlfm.data.dataset import open_split
+from medvlfm.data.images import pixel_hash
+from tests.support import ROOT
+from tests.training.jobs import logged, status
+
+
+@pytest.fixture(params=sorted((ROOT / "tests/formats").iterdir()), ids=lambda folder: folder.name)
+def expected(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_bytes())
+
+
+def test_stored_shards_open_whole(expected):
+    for name, count in (("train", 5), ("valid", 2)):
+        split = open_split("shards", name)
+        assert [
+            (split.id(at), split.caption(at), split.metadata(at)["concepts"]) for at in range(len(split))
+        ] == [(f"{name}.{at}", f"{('right', 'left')[at % 2]} spot", [f"C{at}", "C9"]) for at in range(count)]
+        assert all(pixel_hash(split.image(at)) == split.metadata(at)["pixel_sha256"] for at in range(count))
+
+
+def test_a_stored_run_gives_its_captions(expected, medvlfm):
+    rows = medvlfm("caption", "run@last", "shards").out.splitlines()[1:]
+    assert dict(row.split(",") for row in rows) == expected["captions"]
+
+
+def test_a_run_stored_by_two_ranks_in_mid_epoch_resumes_with_its_losses(expected, medvlfm):
+    assert "Resuming after step 37" in medvlfm("train", "run/recipe.yaml", "--data=shards", "--out=run").err
+    assert logged(Path("run"), "loss")[37:] == pytest.approx(expected["losses_after_step_37"], abs=1e-4)
+    assert status(Path("run"))["status"] == "finished"
