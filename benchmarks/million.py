@@ -1,9 +1,6 @@
 """What a million samples add to start-up, to resuming and to a loader worker's memory."""
 
 import json
-import subprocess
-import sys
-import time
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -11,6 +8,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import psutil
 
+from benchmarks.rows import timed
 from medvlfm.data.dataset import open_split
 from medvlfm.data.prepare import prepare
 from medvlfm.data.shards import INDEX_NAME
@@ -39,11 +37,7 @@ def multiply(small: Path, large: Path) -> None:
 
 def seconds_for_one_step(data: str, run: Path) -> float:
     command = ["train", "demo", "--data", data, "--out", str(run), "data.valid_split=null"]
-    started = time.perf_counter()
-    subprocess.run(
-        [sys.executable, "-m", "medvlfm", *command, "runtime.time_limit=1"], check=True, capture_output=True
-    )
-    return time.perf_counter() - started
+    return timed("medvlfm", *command, "runtime.time_limit=1")[0]
 
 
 def worker_memory_mib(data: Path) -> list[int]:

@@ -1,30 +1,18 @@
 """Times `medvlfm score` beside the reference libraries, as whole commands, and checks that they agree."""
 
-import argparse
 import json
-import os
-import subprocess
 import sys
-import time
 from collections import defaultdict
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any
 
+from benchmarks.rows import Row, row, timed
 from medvlfm.data.tables import write_captions
 from medvlfm.evaluation.pairs import read_pairs
 from medvlfm.loading.sources import Source
 from medvlfm.metrics.protocols import WORD_OVERLAP, clean_like_challenge
 
 MODEL, LAYER = "distilbert/distilbert-base-uncased", 5
-
-
-def timed(*arguments: object, **variables: str) -> tuple[float, Any]:
-    started = time.perf_counter()
-    command = [sys.executable, "-m", *map(str, arguments)]
-    result = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, check=True)
-    return time.perf_counter() - started, json.loads(result.stdout)
 
 
 def write_tables(text: Path, size: int, folder: Path) -> list[Path]:
@@ -43,7 +31,7 @@ def write_tables(text: Path, size: int, folder: Path) -> list[Path]:
     return paths
 
 
-def measure(text: Path, size: int, repeats: int) -> list[dict[str, Any]]:
+def measure(text: Path, size: int, repeats: int) -> list[Row]:
     source = Source(MODEL)
     model = [source.need("config.json"), *source.tokenizer_files(), *source.weight_files()][0].parent
     metrics = ",".join([f"bertscore:{MODEL}", *WORD_OVERLAP])
@@ -52,30 +40,13 @@ def measure(text: Path, size: int, repeats: int) -> list[dict[str, Any]]:
         with TemporaryDirectory() as folder:
             references, *tables = write_tables(text, size, Path(folder))
             for table in tables:
-                peer, expected = timed("benchmarks.scoring_peer", table, references, model, LAYER)
+                peer, printed = timed("benchmarks.scoring_peer", table, references, model, LAYER)
                 arguments = ["score", table, references, "--metrics", metrics, "--json"]
                 ours, result = timed("medvlfm", *arguments, MEDVLFM_CACHE=f"{folder}/cache")
-                for name, value in zip(expected, result["metrics"].values(), strict=True):
+                expected = json.loads(printed)
+                for name, value in zip(expected, json.loads(result)["metrics"].values(), strict=True):
                     if abs(value - expected[name]) > 1e-6:
                         sys.exit(f"{name} is {value}, and the reference library gives {expected[name]}.")
                 seconds[table.stem]["ours"].append(ours)
                 seconds[table.stem]["peer"].append(peer)
-    return [
-        {
-            "name": f"score_{name}_{size}",
-            "ratio": median(sides["peer"]) / median(sides["ours"]),
-            "unit": "seconds",
-            **{side: median(values) for side, values in sides.items()},
-            "spread": {side: [min(values), max(values)] for side, values in sides.items()},
-        }
-        for name, sides in seconds.items()
-    ]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, default=Path("../shared/data/text"))
-    parser.add_argument("--pairs", type=int, default=200)
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    print(json.dumps(measure(options.text, options.pairs, options.repeats), indent=2))
+    return [row(f"score_{name}_{size}", "seconds", s["ours"], s["peer"]) for name, s in seconds.items()]

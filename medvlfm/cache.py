@@ -14,10 +14,13 @@ MOST_BYTES = {"scores": 10 * GIB, "indexes": 2 * GIB}
 
 
 def cache_folder(purpose: str) -> Path:
-    """Beside the models, because on clusters HF_HOME already points at a large disk."""
+    """Beside the models, since on clusters HF_HOME is on a large disk, which a group may share."""
     from huggingface_hub.constants import HF_HOME
 
-    return Path(os.environ.get("MEDVLFM_CACHE") or Path(HF_HOME, "medvlfm")).expanduser() / purpose
+    return (
+        Path(os.environ.get("MEDVLFM_CACHE") or Path(HF_HOME, f"medvlfm-{os.getuid()}")).expanduser()
+        / purpose
+    )
 
 
 def digest(key: object) -> str:
@@ -27,13 +30,23 @@ def digest(key: object) -> str:
 def remember(key: object, compute: Callable[[], bytes], purpose: str = "scores") -> bytes:
     """A damaged entry is made again. A full or read-only cache costs only time."""
     path = cache_folder(purpose) / digest(key)
+    if (data := read_entry(path)) is None:
+        write_entry(path, data := compute())
+    with suppress(OSError):
+        os.utime(path)
+    return data
+
+
+def read_entry(path: Path) -> bytes | None:
     with suppress(OSError):
         stored = path.read_bytes()
         if stored[:4] == _checksum(data := stored[4:]):
-            with suppress(OSError):
-                os.utime(path)
             return data
-    data, draft = compute(), path.with_suffix(f".{uuid4().hex}")
+    return None
+
+
+def write_entry(path: Path, data: bytes) -> None:
+    draft = path.with_name(f"{path.name}.{uuid4().hex}")
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
@@ -41,7 +54,6 @@ def remember(key: object, compute: Callable[[], bytes], purpose: str = "scores")
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-    return data
 
 
 def trim(purpose: str, most_bytes: float | None = None) -> None:

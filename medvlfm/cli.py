@@ -210,10 +210,11 @@ def evaluate(
     from medvlfm.evaluation.jobs import Evaluation
 
     evaluation = Evaluation.of(model, images, overrides or [], join())
-    if out:
-        show_captions(list(zip(evaluation.pairs.ids, evaluation.pairs.candidates, strict=True)), out)
     scores = evaluator.compare(evaluation.pairs, rival)
     join().on_first(lambda: evaluation.record(scores))
+    # Only now, or an interrupted command would find its own file in the way.
+    if out:
+        show_captions(list(zip(evaluation.pairs.ids, evaluation.pairs.candidates, strict=True)), out)
     show_scores(scores, as_json, per_sample, **evaluation.context)
 
 
@@ -222,7 +223,7 @@ def score(
     predictions: Predictions,
     references: Annotated[Path, typer.Argument(help="The same, with the true captions.")],
     images: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The images or shards, for the CLIP scores.")
+        str | None, typer.Option(metavar="DIR", help="The images or shards, for the CLIP scores.")
     ] = None,
     metrics: Metrics = None,
     protocol: Protocol = DEFAULT_PROTOCOL,

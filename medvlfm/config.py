@@ -66,6 +66,7 @@ class DataConfig(Section):
         4 / 3,
     )
     shuffle_shards: PositiveInt = 16
+    cache_features: bool = False
 
     @model_validator(mode="after")
     def _splits_are_distinct(self) -> Self:
@@ -85,6 +86,7 @@ class PartConfig(Section):
     name: str
     weights: Literal["pretrained", "random"] = "pretrained"
     options: dict[str, Any] = Field(default_factory=dict)
+    fp8: bool = False
 
 
 class TowerConfig(PartConfig):
@@ -230,4 +232,6 @@ class Recipe(Section):
     def _sections_agree(self) -> Self:
         if self.decode.word_bonus and not self.train.word_loss:
             raise ValueError("decode.word_bonus needs a model trained with train.word_loss. Set it to 0")
+        if any(tower.lr_scale and (tower.fp8 or self.data.cache_features) for tower in self.model.towers):
+            raise ValueError("fp8 and data.cache_features are for frozen towers. Set them to false")
         return self

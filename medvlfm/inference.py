@@ -3,19 +3,23 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from medvlfm.checkpoints.run import find_checkpoint
 from medvlfm.config import Recipe
-from medvlfm.decoding.beam import beam_search
+from medvlfm.decoding.beam import Decoder, beam_search
+from medvlfm.decoding.replayed import ReplayedDecoder
 from medvlfm.loading.model import build_model, fetch_parts, frozen_identity
 from medvlfm.loading.placement import place
+from medvlfm.loading.tuning import tune
 from medvlfm.models.captioner import CaptionModel
 from medvlfm.models.vocabulary import Vocabulary
 from medvlfm.recipes import load_trained_recipe, shared_by_ranks
 from medvlfm.runtime.device import Execution, explaining_memory
+from medvlfm.runtime.graphs import recorder
 from medvlfm.runtime.ranks import Ranks
 from medvlfm.runtime.sharding import in_lockstep, while_loading
 
@@ -47,7 +51,14 @@ class Captioner:
             checkpoint.check_fits(frozen_identity(network), network.trainable_shapes())
             for name, weight in network.trainable_weights().items():
                 weight.data = checkpoint.weight(name).to(execution.device, execution.dtype)
+            tune(network, recipe, execution, training=False)
         return cls(network.eval(), vocabulary, recipe, execution, checkpoint.manifest.step)
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return (
+            ReplayedDecoder(self.model.llm, recorder) if self.execution.replays_decoding else self.model.llm
+        )
 
     def in_step_with(self, ranks: Ranks) -> AbstractContextManager[None]:
         """Around each rank's calls of `caption_pixels`, however many it makes."""
@@ -67,5 +78,5 @@ class Captioner:
             prefix, is_visual = self.model.prompt(
                 visual_tokens, self.vocabulary.opening(self.recipe.data.prompt)
             )
-            results = beam_search(self.model.llm, prefix, is_visual, stop, decode, bonus)
+            results = beam_search(self._decoder, prefix, is_visual, stop, decode, bonus)
         return [self.vocabulary.decode_caption(tokens) for tokens in results]

@@ -46,6 +46,9 @@ def test_sruns_variables_become_a_rank(monkeypatch):
         "LOCALID": "1",
     }
     variables = {f"SLURM_{name}": value for name, value in (slurm | {"JOB_ID": "7", "STEP_ID": "0"}).items()}
+    monkeypatch.setattr(os, "environ", variables | {"SLURM_PTY_PORT": "1"})
+    adopt_slurm_variables()
+    assert "RANK" not in os.environ
     monkeypatch.setattr(os, "environ", variables | {"MASTER_ADDR": "node1"})
     adopt_slurm_variables()
     assert [os.environ[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE")] == [

@@ -14,7 +14,7 @@ class Saver:
     """All ranks make the same calls. Their threads talk over a group of their own."""
 
     def __init__(self, store: CheckpointStore, config: RuntimeConfig, ranks: Ranks, step: int) -> None:
-        self._store, self._config, self._ranks = store, config, ranks.in_background()
+        self._store, self._config, self._ranks = store, config, ranks.on_thread("saver")
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self.saved_step, self._saved_at = step, time.monotonic()

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from medvlfm.data.foreign import index_tars
 from medvlfm.data.locations import Location
-from medvlfm.data.shards import INDEX_NAME, Split, open_indexed, read_index
-from medvlfm.errors import UserError, suggest
+from medvlfm.data.shards import INDEX_NAME, REMEDY, Split, open_indexed, read_index
+from medvlfm.errors import UserError, some_of, suggest
 from medvlfm.runtime.ranks import Ranks
 
 TAR_ENDINGS = (".tar", ".tar.gz", ".tgz")
@@ -52,6 +52,10 @@ def _tars_without_index(location: Location) -> list[Location]:
     folder = Path(location.text)
     if location.is_remote or (folder / INDEX_NAME).is_file():
         return []
+    if prepared := sorted(str(path.parent) for path in folder.glob(f"*/{INDEX_NAME}")):
+        raise UserError(f"{folder} holds whole data sets: {some_of(prepared)}. Name one.")
+    if any(folder.glob("*.offsets.npy")):
+        raise UserError(f"{folder} has lost its {INDEX_NAME}, so shards may be missing too. {REMEDY}")
     for pattern in ("[!.]*", "[!.]*/[!.]*"):
         if found := sorted(str(path) for path in folder.glob(pattern) if path.name.endswith(TAR_ENDINGS)):
             return list(map(Location, found))

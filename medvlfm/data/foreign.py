@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import tarfile
 import zlib
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from medvlfm.cache import digest, remember, trim
-from medvlfm.console import progress
+from medvlfm.console import progress, say
 from medvlfm.data.images import MOST_BYTES, is_image_name
 from medvlfm.data.locations import Location, ShardFile
 from medvlfm.data.shards import CAPTION, IMAGE, METADATA, OFFSETS, Split
@@ -54,16 +55,30 @@ def index_tars(tars: list[Location], ranks: Ranks) -> dict[str, Split]:
             found = everyone[at % ranks.size][at // ranks.size]
             # Another machine may have the same tar under another path.
             by_split[name].append(found._replace(file=ShardFile(tar, found.file.size, found.file.version)))
-        return {name: _join(name, scanned) for name, scanned in by_split.items()}
+        splits = {name: _join(name, scanned) for name, scanned in by_split.items()}
+    say(
+        "Found "
+        + ", ".join(f"{len(s):,} {s.name} samples in {len(s.files):,} tars" for s in splits.values())
+        + "."
+    )
+    return splits
 
 
 def _split_names(tars: list[Location]) -> list[str]:
-    """By a word in the file's name, or else by its folder's name."""
+    """By a word in the file's name, or in the name of a folder that sets it apart from other tars."""
+    depth = len(
+        PurePosixPath(
+            os.path.commonpath([tar.path.relative_to(tar.path.anchor).parent for tar in tars])
+        ).parts
+    )
 
     def split_of(tar: Location) -> str | None:
-        for words in (re.findall("[a-z]+", tar.path.stem.lower()), [tar.path.parent.name.lower()]):
+        folders = tar.path.relative_to(tar.path.anchor).parent.parts
+        words = re.findall("[a-z]+", " ".join([*folders[depth:], tar.path.stem]).lower())
+        # A folder that all share may be named after anything, so it counts only if it is just that word.
+        for choices in (words, [tar.path.parent.name.lower()]):
             found = [
-                name for name, known in SPLIT_WORDS.items() if any(re.fullmatch(known, w) for w in words)
+                name for name, known in SPLIT_WORDS.items() if any(re.fullmatch(known, w) for w in choices)
             ]
             if len(found) > 1:
                 raise UserError(f"{tar} is named after both {' and '.join(found)}. Rename it.")

@@ -74,7 +74,7 @@ def find_inputs(paths: Sequence[str | Path]) -> list[Input]:
             if (other := by_id.setdefault(image.id, image)) != image:
                 raise UserError(
                     f"{other} and {image} would both get the ID {image.id}. "
-                    "Rename one, or caption them separately."
+                    "Rename one, or name only one of their folders or splits."
                 )
     return list(by_id.values())
 

@@ -13,6 +13,7 @@ from torchvision.transforms import RandomResizedCrop
 
 from medvlfm.config import DataConfig, Recipe
 from medvlfm.data.downloads import Downloads
+from medvlfm.data.features import FeatureStore
 from medvlfm.data.images import to_pixels
 from medvlfm.data.order import EpochOrder, Purpose, derive_seed
 from medvlfm.data.shards import Damage, Split
@@ -29,11 +30,16 @@ class Pick(NamedTuple):
 
 @dataclass(frozen=True)
 class MicroBatch:
-    pixels: np.ndarray
+    keys: list[str]
+    # The pixels, or each tower's cached features.
+    images: torch.Tensor | list[torch.Tensor]
     captions: list[str]
     damage: Damage
-    # ZeRO-3 needs every rank in every pass, so a rank without a sample runs one that counts for nothing.
-    idle: bool = False
+
+    @property
+    def idle(self) -> bool:
+        """ZeRO-3 needs every rank in every pass, so a rank without a sample runs one of no weight."""
+        return not self.keys
 
 
 def random_crop(image: Image.Image, seed: int, config: DataConfig) -> Image.Image:
@@ -49,9 +55,16 @@ class Stream:
     """Steps count from 0. An epoch's last batch may be short."""
 
     def __init__(
-        self, splits: Sequence[Split], recipe: Recipe, micro_batch: int, rank: int = 0, ranks: int = 1
+        self,
+        splits: Sequence[Split],
+        recipe: Recipe,
+        micro_batch: int,
+        rank: int = 0,
+        ranks: int = 1,
+        features: FeatureStore | None = None,
     ) -> None:
         self._splits, self._recipe, self._rank, self._ranks = splits, recipe, rank, ranks
+        self._features = features
         self._order: EpochOrder | None = None
         self._downloads = Downloads(
             [file for split in splits for file in split.files], recipe.data.shuffle_shards
@@ -104,17 +117,25 @@ class Stream:
         return split.caption_bytes(number)
 
     def _load(self, picks: list[Pick]) -> MicroBatch:
+        places = [self._locate(pick.number) for pick in picks]
+        keys = [split.key(number) for split, number in places]
+        if self._features and picks and (features := self._features.read(keys)):
+            with suppress(BadSample):
+                return MicroBatch(keys, features, [split.caption(number) for split, number in places], {})
         size, pixels, captions, damage = self._recipe.model.image_size, [], [], {}
-        for pick in picks:
-            split, number = self._locate(pick.number)
+        for pick, key, (split, number) in zip(picks, keys, places, strict=True):
             try:
                 image, caption = split.image(number), split.caption(number)
             except BadSample as error:
-                damage[split.key(number)] = str(error)
+                damage[key] = str(error)
                 continue
-            seed = derive_seed(self._recipe.seed, Purpose.CROP, pick.epoch, pick.position)
-            pixels.append(to_pixels(random_crop(image, seed, self._recipe.data), size))
+            if not self._features:
+                seed = derive_seed(self._recipe.seed, Purpose.CROP, pick.epoch, pick.position)
+                image = random_crop(image, seed, self._recipe.data)
+            pixels.append(to_pixels(image, size))
             captions.append(caption)
         if not captions:
-            return MicroBatch(np.zeros((1, size, size, 3), np.uint8), [""], damage, idle=True)
-        return MicroBatch(np.stack(pixels), captions, damage)
+            return MicroBatch([], torch.zeros(1, size, size, 3, dtype=torch.uint8), [""], damage)
+        return MicroBatch(
+            [key for key in keys if key not in damage], torch.from_numpy(np.stack(pixels)), captions, damage
+        )

@@ -12,7 +12,7 @@ NEVER = -1e9
 
 
 class Decoder(Protocol):
-    """A language model. Its cache offers `keep(images)`, which drops all other images."""
+    """A language model. Its cache offers `keep(images)`, which leaves only those, in that order."""
 
     def prefill(self, prefix: Tensor, is_visual: Tensor, beams: int, steps: int) -> tuple[Tensor, Any]: ...
 
@@ -64,8 +64,7 @@ def beam_search(
         if done.any():
             for image, caption in zip(images[done].tolist(), best[done].tolist(), strict=True):
                 results[image] = [token for token in caption if token >= 0]
-            left = (~done).nonzero()[:, 0]
-            if not len(left):
+            if not len(left := _fill_gaps(done)):
                 break
             images, history, parents, sums, finished_scores, best = (
                 state[left] for state in (images, history, parents, sums, finished_scores, best)
@@ -73,6 +72,13 @@ def beam_search(
             cache.keep(left)
         logits = decoder.step(history[..., -1], parents, cache)
     return results
+
+
+def _fill_gaps(done: Tensor) -> Tensor:
+    """The rows that go on. The last ones take the finished ones' places, so that the others need not move."""
+    going_on = (~done).nonzero()[:, 0]
+    rows, gaps = torch.arange(len(going_on), device=done.device), done[: len(going_on)]
+    return rows.masked_scatter(gaps, going_on[going_on >= len(going_on)])
 
 
 def _next_token_scores(logits: Tensor, history: Tensor, stop: int, config: DecodeConfig) -> Tensor:

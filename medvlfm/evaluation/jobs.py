@@ -51,7 +51,8 @@ class Evaluation:
     def of(cls, model: str, split: Split, overrides: Sequence[str], ranks: Ranks) -> "Evaluation":
         with ranks.together():
             run, checkpoint = find_checkpoint(model)
-            recipe = load_trained_recipe(run.recipe_path, overrides)
+            # What training could skip says nothing about a score that will be published.
+            recipe = load_trained_recipe(run.recipe_path, ["runtime.max_bad_samples=0", *overrides])
             execution = plan_execution(recipe.runtime, ranks)
         step, decode = checkpoint.manifest.step, recipe.decode.model_dump()
         ranks.agree({"the data": split.content_sha256})
@@ -78,9 +79,7 @@ class Evaluation:
             split_pairs(split, dict(sorted(captions.items())), problems, ranks),
             io.StringIO(),
         )
-        check_damage(
-            damage, recipe.runtime.max_bad_samples or 0
-        )  # A score over fewer would pass for the split's.
+        check_damage(damage, recipe.runtime.max_bad_samples or 0)
         for why in damage.values():
             say(f"Skipping a bad sample. {why}")
         write_captions(table, zip(pairs.ids, pairs.candidates, strict=True))

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from medvlfm.data.images import without_extension
 from medvlfm.data.inputs import Input, find_inputs
+from medvlfm.data.locations import Location
 from medvlfm.data.tables import read_column
 from medvlfm.errors import UserError, some_of
 
@@ -47,7 +48,7 @@ def read_rival(name: str | None, ids: Iterable[str], origin: str) -> Rival | Non
     return Rival(name, dict(zip(ids, captions_for(Path(name), ids, origin), strict=True)))
 
 
-def read_pairs(predictions: Path, references: Path, images: Path | None = None) -> Pairs:
+def read_pairs(predictions: Path, references: Path, images: str | Path | None = None) -> Pairs:
     """In the references' order."""
     expected = _read_captions(references)
     ids = list(expected)
@@ -81,14 +82,15 @@ def _read_captions(path: Path) -> dict[str, str]:
     return dict(zip(bare_ids(captions), captions.values(), strict=True))
 
 
-def _images_for(folder: Path, ids: Sequence[str]) -> list[Input]:
+def _images_for(folder: str | Path, ids: Sequence[str]) -> list[Input]:
     """By the path below the folder, or else by the file's name at any depth."""
+    place = Location.of(folder)
     by_id, by_name = {image.id: image for image in find_inputs([folder])}, defaultdict(list)
     for name, image in by_id.items():
         by_name[PurePosixPath(name).name].append(image)
     found = {name: [by_id[name]] if name in by_id else by_name[name] for name in ids}
     if absent := [name for name, images in found.items() if not images]:
-        raise UserError(f"{folder} has no image for {some_of(absent)}. Give --images the folder with all.")
+        raise UserError(f"{place} has no image for {some_of(absent)}. Give --images the folder with all.")
     if several := [name for name, images in found.items() if len(images) > 1]:
-        raise UserError(f"{folder} has several images for {some_of(several)}. Give --images one subfolder.")
+        raise UserError(f"{place} has several images for {some_of(several)}. Give --images one subfolder.")
     return [images[0] for images in found.values()]

@@ -96,7 +96,7 @@ class Footprint:
         scores = 4 * decode.beams * len(llm.head_weight) * FP32
         return self._resident(layout, training=training) | {
             "gathered weights": self.trainable * self.element * (2 if training else 1),
-            "activations": images * max(cache + scores, self._tower_workspace()),
+            "activations": images * (cache + max(scores, self._tower_workspace())),
         }
 
     def traffic_bytes(self, layout: Layout, accumulation: int) -> float:
@@ -112,8 +112,17 @@ class Footprint:
         return {
             "overhead": OVERHEAD,
             "frozen weights": (self.frozen - self.shardable + language[layout.placement]) * self.element,
+            **({"FP8 copies": copies} if (copies := self._fp8_bytes(training)) else {}),
             "optimizer state": state if training else 0,
         }
+
+    def _fp8_bytes(self, training: bool) -> int:
+        """Gradients pass through the language model, which takes a second, transposed copy."""
+        return sum(
+            size_of(repeated_blocks(part)) * (2 if training and key == "model.llm" else 1)
+            for key, part in self.model.frozen_parts().items()
+            if self.recipe.model.parts[key].fp8
+        )
 
     def _tower_workspace(self) -> int:
         return (

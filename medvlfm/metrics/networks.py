@@ -10,27 +10,19 @@ from torch import Tensor
 from medvlfm.loading.sources import Source
 from medvlfm.loading.transformers_models import load_pretrained
 from medvlfm.runtime.device import own_device
+from medvlfm.runtime.frozen import can_pack, replace_products
 from medvlfm.runtime.ranks import Ranks
 
 # A CPU is at full speed on a few texts, and those need little padding.
 TOKENS_A_THREAD, TOKENS_A_GPU = 160, 16384
 
 
-def _prepack(linear: Any) -> None:
-    """oneDNN on weights that are laid out once is faster than MKL, which lays them out at each call."""
-    weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), TOKENS_A_THREAD)
-    bias, linear.weight.data = linear.bias, linear.weight.new_empty(0)
-    linear.forward = lambda values: torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
-
-
 class Network:
     def __init__(self, model_class: Any, source: Source, config: Any, ranks: Ranks, **options: Any) -> None:
         self.device = own_device(ranks)
         self.model = load_pretrained(model_class, source, config, torch.float32, **options).to(self.device)
-        if self.device.type == "cpu" and torch.backends.mkldnn.is_available():
-            for module in self.model.modules():
-                if type(module) is torch.nn.Linear:
-                    _prepack(module)
+        if can_pack(self.device, torch.float32):
+            replace_products(self.model, "packed", backward=False)
 
     def run(self, forward: Callable[..., Tensor], *inputs: np.ndarray) -> np.ndarray:
         # cuDNN would round a convolution's inputs to TF32.

@@ -82,8 +82,14 @@ class CaptionModel(nn.Module):
 
     def visual_tokens(self, pixels: Tensor) -> Tensor:
         """uint8 [images, size, size, 3] to [images, queries, width]."""
+        return self.read_features(self.features(pixels))
+
+    def features(self, pixels: Tensor) -> list[Tensor]:
         images = pixels.permute(0, 3, 1, 2) / 255
-        return self.qformer(self.fusion([tower(images) for tower in self.towers]))
+        return [tower(images) for tower in self.towers]
+
+    def read_features(self, features: Sequence[Tensor]) -> Tensor:
+        return self.qformer(self.fusion(features))
 
     def caption_loss(self, visual_tokens: Tensor, text: PackedText) -> Tensor:
         """The negative log-likelihood of the captions, summed over their tokens."""

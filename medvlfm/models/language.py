@@ -85,11 +85,17 @@ class LanguageModel(nn.Module):
     def prefill(self, prefix: Tensor, is_visual: Tensor, beams: int, steps: int) -> tuple[Tensor, BeamCache]:
         """The first token's [images, 1, vocabulary] logits, and a cache with room for `steps` more."""
         cache = BeamCache(len(prefix), prefix.shape[1], beams, steps, prefix.device)
-        return self._logits(prefix, cache, is_visual, 1), cache
+        return self.read_prefix(prefix, is_visual, cache), cache
 
     def step(self, tokens: Tensor, parents: Tensor, cache: BeamCache) -> Tensor:
         """[images, beams, vocabulary] logits after each beam's new token."""
         cache.advance(parents)
+        return self.read_tokens(tokens, cache)
+
+    def read_prefix(self, prefix: Tensor, is_visual: Tensor, cache: BeamCache) -> Tensor:
+        return self._logits(prefix, cache, is_visual, 1)
+
+    def read_tokens(self, tokens: Tensor, cache: BeamCache) -> Tensor:
         return self._logits(self.embed(tokens), cache, None, tokens.shape[1])
 
     @torch.no_grad()

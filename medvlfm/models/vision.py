@@ -93,6 +93,7 @@ class Fusion(nn.Module):
             _Branch(width, math.isqrt(patches), finest) for patches, width in shapes
         )
         self.width = sum(width for _, width in shapes)
+        self.values_an_image = sum(map(math.prod, shapes))
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:
         return torch.cat([branch(part) for branch, part in zip(self.branches, features, strict=True)], -1)

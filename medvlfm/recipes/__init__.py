@@ -22,7 +22,7 @@ _PART_NAME = r"model\.(llm|towers\.\d+)\.name"
 _STARTING_POINTS = ("model.llm.vocabulary", "model.qformer.init_from")
 _FREE_ON_RESUME = re.compile(rf"runtime\..*|train\.save_every|{_PART_NAME}")
 _FREE_AFTER_TRAINING = re.compile(rf"(runtime|decode)\..*|{_PART_NAME}")
-_ARCHITECTURE = re.compile(rf"(?!{_PART_NAME}|.*\.(dropout|lr_scale|init_from)$)model\..*")
+_ARCHITECTURE = re.compile(rf"(?!{_PART_NAME}|.*\.(dropout|lr_scale|init_from|fp8)$)model\..*")
 
 
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:

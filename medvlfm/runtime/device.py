@@ -10,7 +10,7 @@ import torch
 
 from medvlfm.config import RuntimeConfig
 from medvlfm.errors import UserError
-from medvlfm.runtime.attention import choose_kernel
+from medvlfm.runtime.attention import HAS_AMX, choose_kernel
 from medvlfm.runtime.ranks import Ranks
 
 MOST_WORKERS = 8
@@ -28,10 +28,16 @@ class Execution:
     checkpointing: bool = False
     micro_batch: int = 1
     caption_batch: int = 1
+    may_replay: bool = False
 
     @property
     def sharded(self) -> bool:
         return self.placement != "whole"
+
+    @property
+    def replays_decoding(self) -> bool:
+        """A sharded model's weights move at every step."""
+        return self.may_replay and not self.sharded
 
     def __str__(self) -> str:
         precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
@@ -62,6 +68,7 @@ def plan_execution(config: RuntimeConfig, ranks: Ranks) -> Execution:
         dtype=dtype,
         attention=choose_kernel(config.attention, device, dtype),
         compile=on_gpu if config.compile is None else config.compile,
+        may_replay=on_gpu and config.compile is not False,
         workers=workers if config.workers is None else config.workers,
     )
 
@@ -70,7 +77,7 @@ def has_bf16_instructions(device: torch.device) -> bool:
     """Emulated bf16 is many times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return torch.cpu._is_avx512_bf16_supported() or HAS_AMX
 
 
 @contextmanager

@@ -19,6 +19,8 @@ def adopt_slurm_variables() -> None:
     variables = os.environ
     if "WORLD_SIZE" in variables or int(variables.get("SLURM_STEP_NUM_TASKS", "1")) == 1:
         return
+    if "SLURM_PTY_PORT" in variables:  # An interactive shell: the step's other tasks run nothing.
+        return
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", variables["SLURM_STEP_TASKS_PER_NODE"])  # As in 8(x3),4.
     tasks = [count for count, nodes in runs for _ in range(int(nodes or 1))]
     variables["RANK"], variables["LOCAL_RANK"] = variables["SLURM_PROCID"], variables["SLURM_LOCALID"]

@@ -15,6 +15,7 @@ from textwrap import shorten
 from typing import Any, TypeVar
 
 from medvlfm.cache import digest
+from medvlfm.console import say
 from medvlfm.errors import SharedError, Stopped, UserError, some_of
 
 # Ranks wait for each other through model downloads and METEOR.
@@ -60,9 +61,9 @@ class Ranks:
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return max(1, (usable or 1) // self.local_size)
 
-    def in_background(self) -> "Ranks":
-        """The same ranks, for a second thread of each."""
-        return replace(self, thread="background", pulse=Pulse())
+    def on_thread(self, name: str) -> "Ranks":
+        """The same ranks, for another thread of each."""
+        return replace(self, thread=name, pulse=Pulse())
 
     def sum(self, values: Sequence[float]) -> list[float]:
         self._count_exchange()
@@ -163,8 +164,9 @@ def join() -> Ranks:
                 "Start one rank for each GPU, and let each see all of its machine's."
             )
         torch.cuda.set_device(local_rank)
+    say(f"Waiting for {size} ranks at {os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}.")
     start_process_group(timeout=TIMEOUT)
-    for thread in ("main", "background"):
+    for thread in ("main", "saver", "watchdog"):
         _groups[thread] = torch.distributed.new_group(backend="gloo", timeout=TIMEOUT)
     ranks = Ranks(torch.distributed.get_rank(), size, local_rank, local_size)
     ranks = replace(ranks, hosts=tuple(ranks.gather(socket.gethostname())))

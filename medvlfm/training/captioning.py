@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from medvlfm.config import Recipe
+from medvlfm.data.features import FeatureStore
 from medvlfm.data.inputs import split_inputs
 from medvlfm.data.shards import Damage, Split
 from medvlfm.data.stream import MicroBatch
@@ -31,7 +32,7 @@ def validation_evaluator(recipe: Recipe, ranks: Ranks) -> Evaluator:
 def collate(recipe: Recipe, vocabulary: Vocabulary, samples: MicroBatch) -> Batch:
     captions = [vocabulary.encode_caption(caption, recipe.data) for caption in samples.captions]
     text = PackedText.of(captions, recipe.model.qformer.queries, len(vocabulary.opening(recipe.data.prompt)))
-    return Batch((torch.from_numpy(samples.pixels), text), 0 if samples.idle else len(text.targets))
+    return Batch((samples.keys, samples.images, text), 0 if samples.idle else len(text.targets))
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class CaptioningTask:
     valid: Split | None
     evaluator: Evaluator
     ranks: Ranks
+    features: FeatureStore | None
 
     def parameter_groups(self) -> list[ParameterGroup]:
         train = self.recipe.train
@@ -56,9 +58,13 @@ class CaptioningTask:
             groups.append(ParameterGroup(part, biases_and_norms, scales[part], 0.0))
         return [group for group in groups if group.weights]
 
-    def loss(self, tensors: tuple[torch.Tensor, PackedText]) -> Loss:
-        pixels, text = tensors
-        visual_tokens = self.model.visual_tokens(pixels)
+    def loss(self, tensors: tuple[list[str], torch.Tensor | list[torch.Tensor], PackedText]) -> Loss:
+        keys, features, text = tensors
+        if isinstance(features, torch.Tensor):
+            features = self.model.features(features)
+            if self.features:
+                self.features.write(keys, features)
+        visual_tokens = self.model.read_features(features)
         loss = self.model.caption_loss(visual_tokens, text)
         if not self.recipe.train.word_loss:
             return Loss(loss, {"loss": loss})
@@ -73,6 +79,9 @@ class CaptioningTask:
         pairs, damage = split_pairs(self.valid, captions, problems, self.ranks)
         skip(damage)
         scores = self.evaluator.score(pairs)
-        return Validation(
-            scores.metrics.get(self.evaluator.label(self.recipe.train.select_by)), scores, pairs
-        )
+        if (deciding := self.evaluator.label(self.recipe.train.select_by)) in scores.missing:
+            raise SharedError(  # Going on would prune the checkpoint that may be the best.
+                f"train.select_by: {deciding} is missing. {scores.missing[deciding]} "
+                f"Step {step} is saved, and the same command validates it again."
+            )
+        return Validation(scores.metrics[deciding], scores, pairs)

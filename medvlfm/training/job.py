@@ -1,6 +1,8 @@
 """The `train` command: checks what it can, builds the parts, then starts or resumes the loop."""
 
+import shutil
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,12 +13,14 @@ from medvlfm.checkpoints.store import Checkpoint, Progress
 from medvlfm.config import Recipe
 from medvlfm.console import say
 from medvlfm.data.dataset import open_dataset
+from medvlfm.data.features import FeatureStore
 from medvlfm.data.shards import Split
 from medvlfm.data.stream import Stream
-from medvlfm.errors import Stopped
+from medvlfm.errors import Stopped, UserError
 from medvlfm.loading.bert import start_from_bert
 from medvlfm.loading.model import build_model, fetch_parts, frozen_identity
 from medvlfm.loading.placement import place
+from medvlfm.loading.tuning import tune
 from medvlfm.loading.vocabularies import new_vocabulary
 from medvlfm.models.captioner import CaptionModel
 from medvlfm.models.vocabulary import Vocabulary
@@ -24,7 +28,7 @@ from medvlfm.recipes import shared_by_ranks
 from medvlfm.runtime.deepspeed_config import read_deepspeed_config
 from medvlfm.runtime.device import Execution
 from medvlfm.runtime.engine import Engine
-from medvlfm.runtime.ranks import Ranks
+from medvlfm.runtime.ranks import TIMEOUT, Ranks
 from medvlfm.runtime.sharding import while_loading
 from medvlfm.training.ancestry import Parent, check_same_parent
 from medvlfm.training.captioning import CaptioningTask, collate, validation_evaluator
@@ -33,12 +37,17 @@ from medvlfm.training.loop import Loop, load_steps
 from medvlfm.training.schedule import total_steps
 from medvlfm.training.supervision import job_mailbox, supervised, write_status
 
+# An estimate: a minute of compiling, for a gain of tens of milliseconds a step.
+STEPS_WORTH_COMPILING = 1000
+
 
 def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str | None = None) -> None:
     """`out` changes only once every check has passed."""
     run = Run(out)
     with ranks.together():
         deepspeed_config = read_deepspeed_config(recipe.runtime.deepspeed)
+        if ranks.size > 1 and recipe.runtime.timeout > TIMEOUT.total_seconds():
+            raise UserError(f"Ranks wait at most {TIMEOUT} for each other. Lower runtime.timeout.")
     ranks.agree(
         shared_by_ranks(recipe) | {"the DeepSpeed file": deepspeed_config, "--init": init is not None}
     )
@@ -46,9 +55,13 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
     splits, valid, data_identity = _open_data(recipe, data, ranks)
     parent = _find_parent(run, init, recipe, ranks) if init else None
     execution = place(recipe, ranks, training=True)
+    precision = str(execution.dtype).removeprefix("torch.")
+    features = FeatureStore(run.features_path / precision) if recipe.data.cache_features else None
     with ranks.together():
-        stream = Stream(splits, recipe, execution.micro_batch, ranks.rank, ranks.size)
+        stream = Stream(splits, recipe, execution.micro_batch, ranks.rank, ranks.size, features)
     total = total_steps(recipe.train, stream.steps_per_epoch)
+    if recipe.runtime.compile is None and total < STEPS_WORTH_COMPILING:
+        execution = replace(execution, compile=False)
 
     with ExitStack() as resources:
         ranks.on_first(lambda: resources.enter_context(run.claimed(recipe, data_identity)))
@@ -74,7 +87,7 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
             Progress(**dict(last.manifest)) if last else Progress(step=0, frozen=frozen, data=data_identity)
         )
 
-        task = CaptioningTask(model, vocabulary, recipe, execution, valid, evaluator, ranks)
+        task = CaptioningTask(model, vocabulary, recipe, execution, valid, evaluator, ranks, features)
         engine = Engine(
             model,
             task.parameter_groups(),
@@ -91,6 +104,9 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
         logs = None
         with ranks.together():
             if ranks.first:
+                if features:
+                    values = model.fusion.values_an_image
+                    features.check_room(stream.samples * values * execution.dtype.itemsize)
                 run.checkpoints.clear_after(state.step)
                 run.record(recipe, data_identity, vocabulary)
                 if not last:
@@ -103,6 +119,8 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
         except Stopped as reason:
             say(f"Stopped after step {state.step:,} of {total:,} ({reason}). The same command continues.")
         else:
+            if features and ranks.first:
+                shutil.rmtree(features.folder.parent)
             best = state.best
             verdict = f" The best is step {best.step:,}, with {best.metric} {best.score:.4f}." if best else ""
             say(f"Finished {total:,} steps in {out}.{verdict}")
@@ -147,6 +165,7 @@ def _load_model(
         say(f"Starting from step {start.checkpoint.manifest.step:,} of {start.run.folder}.")
     elif recipe.model.qformer.init_from:
         start_from_bert(model.qformer, recipe.model.qformer.init_from)
+    tune(model, recipe, execution, training=True)
     if execution.compile:
         model.compile_blocks()
     if execution.checkpointing:

@@ -27,7 +27,7 @@ class Loss(NamedTuple):
 
 @dataclass(frozen=True)
 class Validation:
-    score: float | None
+    score: float
     scores: Scores
     pairs: Pairs
 

@@ -29,9 +29,13 @@ class Watchdog:
     @contextmanager
     def guarding(self) -> Iterator[None]:
         threading.Thread(target=self._watch, daemon=True).start()
+        listener = threading.Thread(target=self._listen, daemon=True)
+        listener.start()
         try:
             yield
         except (SharedError, Stopped):
+            self._done.set()
+            listener.join()
             raise
         except Exception as error:
             if self._ranks.size == 1:
@@ -44,6 +48,17 @@ class Watchdog:
             self._end(lambda: cause)
         finally:
             self._done.set()
+        listener.join()
+
+    def _listen(self) -> None:
+        """NCCL may wait for a dead rank without a word, but gloo notices at once."""
+        ranks = self._ranks.on_thread("watchdog")
+        try:
+            while ranks.sum([not self._done.wait(TICK_SECONDS)])[0]:
+                pass
+        except RuntimeError:
+            if not self._done.is_set():
+                self._end(lambda: self._call_roll("The ranks lost contact."))
 
     def _watch(self) -> None:
         # Ticks are counted, not clock time: a job that the scheduler suspended has not hung.
@@ -51,8 +66,15 @@ class Watchdog:
         while not self._done.wait(TICK_SECONDS):
             idle = idle + TICK_SECONDS if beats == self._ranks.pulse.beats else 0
             beats = self._ranks.pulse.beats
-            if idle >= self._timeout or os.path.exists(self._roll):  # noqa: PTH110  It never raises.
+            if idle >= self._timeout or self._roll_is_called():
                 self._end(lambda: self._call_roll(f"Nothing moved for runtime.timeout={self._timeout:g} s."))
+
+    def _roll_is_called(self) -> bool:
+        with suppress(OSError):
+            return (
+                self._roll in self._roll.parent.iterdir()
+            )  # NFS would remember a missing name for a minute.
+        return False
 
     def _end(self, explain: Callable[[], str]) -> NoReturn:
         """Exits at once: an orderly exit would wait for the rank that is gone."""

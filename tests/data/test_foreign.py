@@ -113,6 +113,35 @@ def test_a_tar_that_would_lose_or_mix_samples_is_refused(tmp_path, change, messa
         open_dataset(path, Ranks())
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train_shards/0.tar", "val2017/0.tar", "Test-set/0.tar"],
+        ["a/training-0.tar", "a/validation_0.tar", "a/test0.tar"],
+        ["train/tars/0.tar", "dev/tars/0.tar", "test/tars/test-0.tar"],
+    ],
+)
+def test_held_out_tars_never_become_training_data(tmp_path, names):
+    for name in names:
+        write_tar(tmp_path / name, [("a.jpg", image_bytes(0)), ("a.txt", name.encode())])
+    pattern = f"{tmp_path}/{{{','.join(names)}}}"
+    for split, name in zip(("train", "valid", "test"), names, strict=True):
+        assert [row[1] for row in contents(open_split(pattern, split))] == [name]
+
+
+def test_folders_that_would_mix_or_lose_data_are_refused(shards, tmp_path):
+    copy = shutil.copytree(shards, tmp_path / "sets/one")
+    with pytest.raises(UserError, match=r"holds whole data sets: .*one"):
+        open_dataset(tmp_path / "sets", Ranks())
+    (copy / "index.json").unlink()
+    with pytest.raises(UserError, match=r"has lost its index.json"):
+        open_dataset(copy, Ranks())
+    for name in ("train", "test"):
+        write_tar(tmp_path / f"mixed/{name}/train-0.tar", [("a.jpg", image_bytes(0))])
+    with pytest.raises(UserError, match="named after both train and test"):
+        open_dataset(tmp_path / "mixed", Ranks())
+
+
 def test_a_tar_of_unclear_split_is_refused(shards, tmp_path):
     for name in ("test-0.tar", "extra.tar"):
         shutil.copy(shards / "train-000000.tar", tmp_path / name)

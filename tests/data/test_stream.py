@@ -46,7 +46,9 @@ def delivered(splits, recipe, step, ranks):
     batches = [batch for share in shares for batch in share if not batch.idle]
     assert all(len(batch.captions) <= recipe.runtime.micro_batch for batch in batches)
     samples = [
-        (c, p.tobytes()) for batch in batches for c, p in zip(batch.captions, batch.pixels, strict=True)
+        (c, p.tobytes())
+        for batch in batches
+        for c, p in zip(batch.captions, batch.images.numpy(), strict=True)
     ]
     return sorted((number, *sample) for number, sample in zip(numbers, samples, strict=True))
 

@@ -13,7 +13,7 @@ def test_the_demo_names_kind_and_side_without_a_download(tmp_path, gpu):
     out, err = finish(
         start("medvlfm", "demo", "--out", tmp_path / "demo", gpu=gpu, HF_HOME=str(tmp_path / "hub"))
     )
-    assert ("bf16, varlen attention, compiled" if gpu else "ZeRO-3 on 2 × cpu") in err
+    assert ("bf16, varlen attention" if gpu else "ZeRO-3 on 2 × cpu") in err
     right, total = map(int, re.search(r"Right kind and side: (\d+) of (\d+)", out).groups())
     assert right >= 0.9 * total > 0
 

@@ -1,11 +1,14 @@
 import gc
 import json
 import shutil
+import signal
 
 import pytest
 import transformers
 
+from medvlfm.errors import UserError
 from medvlfm.inference import Captioner
+from medvlfm.metrics.coco import Cider
 from medvlfm.runtime.ranks import Ranks
 from medvlfm.training.job import train
 from tests.support import needs_java, tiny_recipe
@@ -92,3 +95,25 @@ def test_training_validates_on_all_eleven_and_keeps_no_scoring_model(trained, sh
     gc.collect()
     kinds = (transformers.CLIPModel, transformers.DebertaModel, transformers.RemBertModel)
     assert not [thing for thing in gc.get_objects() if type(thing) in kinds]
+
+
+def test_training_does_not_go_on_without_the_metric_that_selects(shards, judges, tmp_path):
+    model, run = shutil.copytree(judges.bleurt, tmp_path / "model"), tmp_path / "run"
+    (model / "pytorch_model.bin").write_text("cut short")
+    recipe = tiny_recipe(f"train.select_by=bleurt:{model}")
+    with pytest.raises(UserError, match=r"train.select_by: bleurt.*Step 4 is saved"):
+        train(recipe, shards, run, Ranks())
+    shutil.copy(judges.bleurt / "pytorch_model.bin", model)
+    train(recipe, shards, run, Ranks())
+    assert logged(run, "step", "validation.jsonl") == [4, 8]
+
+
+def test_an_evaluation_interrupted_while_scoring_is_not_blocked_by_its_own_file(
+    medvlfm, run, shards, tmp_path
+):
+    arguments = ["evaluate", run, "--data", shards, "--metrics=cider", "--out", tmp_path / "out.csv"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Cider, "measure", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert medvlfm(*arguments).failed
+    assert not medvlfm(*arguments).failed
+    assert len((tmp_path / "out.csv").read_text().splitlines()) == 1 + 2

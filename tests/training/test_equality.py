@@ -74,7 +74,7 @@ def reference(shards):
     for step in range(STEPS):
         (batch,) = stream.micro_batches(step)
         captions = [vocabulary.encode_caption(caption, recipe.data) for caption in batch.captions]
-        loss = padded_loss(model, torch.from_numpy(batch.pixels), captions)
+        loss = padded_loss(model, batch.images, captions)
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), 1.0).item())

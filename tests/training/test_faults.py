@@ -199,7 +199,17 @@ def damage(shards, folder, *names):
 
 def test_bad_samples_are_skipped_counted_once_and_named(shards, tmp_path, medvlfm):
     data, run = damage(shards, tmp_path / "data", "train-000002.tar", "valid-000000.tar"), tmp_path / "run"
-    messages = medvlfm("train", "demo", "--data", data, "--out", run, *TINY, "train.batch_size=1").err
+    messages = medvlfm(
+        "train",
+        "demo",
+        "--data",
+        data,
+        "--out",
+        run,
+        *TINY,
+        "train.batch_size=1",
+        "runtime.max_bad_samples=9",
+    ).err
     names = [
         f"phantom_train_0008 in {data}/train-000002.tar",
         f"phantom_valid_0000 in {data}/valid-000000.tar",

@@ -76,7 +76,7 @@ def test_a_family_trains_with_the_loss_of_its_own_padded_pass(runs, settings, sh
     for key, value in final_weights(runs / name, step=3).items():
         model.trainable_weights()[key].data = value
     captions = [vocabulary.encode_caption(caption, recipe.data) for caption in batch.captions]
-    expected = padded_loss(model, torch.from_numpy(batch.pixels), captions).item()
+    expected = padded_loss(model, batch.images, captions).item()
     assert logged(runs / name, "loss")[3] == pytest.approx(expected, abs=1e-5)
     assert len(re.findall(rb"model: +\S", validation_captions(runs / name))) == 5
 

@@ -1,0 +1,54 @@
+"""The loader, `prepare` and the quick commands, each beside its least possible cost or its target."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from PIL import Image
+
+from benchmarks.rows import Row, row, timed
+from medvlfm.data.dataset import open_split
+from medvlfm.data.prepare import prepare
+from medvlfm.data.stream import Stream
+from medvlfm.recipes import load_recipe
+from medvlfm.runtime.ranks import Ranks
+
+REPEATS = 3
+
+
+def loader(shards: Path) -> Row:
+    stream, rates = Stream([open_split(shards, "train")], load_recipe("pclmed"), 32), []
+    for repeat in range(REPEATS):
+        started, steps = time.process_time(), range(15 * repeat, 15 * repeat + 15)
+        images = sum(len(batch.keys) for step in steps for batch in stream.micro_batches(step))
+        rates.append(images / (time.process_time() - started))
+    return row("loader", "images/s a core", rates, [250], peer_setup="the target")
+
+
+def preparing(source: Path, scratch: Path) -> Row:
+    def decode(path: Path) -> None:
+        with Image.open(path) as image:
+            image.load()
+
+    ours, floor = [], []
+    for repeat in range(REPEATS):
+        started = time.perf_counter()
+        with ThreadPoolExecutor(Ranks().cores) as pool:
+            list(pool.map(decode, source.rglob("*.jpg")))
+        floor.append(time.perf_counter() - started)
+        prepare(source, scratch / f"prepared-{repeat}")
+        ours.append(time.perf_counter() - started - floor[-1])
+    return row("prepare", "seconds", ours, floor, peer_setup="decoding each image once")
+
+
+def quick_commands() -> list[Row]:
+    return [
+        row(
+            name,
+            "seconds",
+            [timed("medvlfm", *words)[0] for _ in range(REPEATS)],
+            [target],
+            peer_setup="the target",
+        )
+        for name, words, target in (("help", ["--help"], 0.5), ("plan", ["plan", "pclmed"], 10))
+    ]

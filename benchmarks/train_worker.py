@@ -1,0 +1,133 @@
+"""One side of a training benchmark, on one rank. Usage: SIDE RECIPE SHARDS OUT [KEY=VALUE ...]
+
+SIDE is `ours`, or `STAGE-ATTENTION` for the peer. It writes each step's loss and end time to OUT.json.
+With COUNT_TRAFFIC set, it also counts the bytes that the collectives bring to this rank.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.peer import StockCaptioner
+from medvlfm.config import Recipe
+from medvlfm.data.dataset import open_split
+from medvlfm.data.stream import Stream
+from medvlfm.data.workers import prefetch
+from medvlfm.loading.model import build_model
+from medvlfm.loading.vocabularies import new_vocabulary
+from medvlfm.models.vocabulary import Vocabulary
+from medvlfm.recipes import load_recipe
+from medvlfm.runtime.deepspeed_setup import import_deepspeed
+from medvlfm.runtime.device import memory_gib, own_device, plan_execution
+from medvlfm.runtime.ranks import join, leave
+from medvlfm.training.job import train
+from medvlfm.training.logs import Logs
+from medvlfm.training.schedule import learning_rate, total_steps
+
+# DeepSpeed's defaults, in weights. A scaled-down model gets them scaled down too.
+ZERO3_SIZES = {
+    "stage3_param_persistence_threshold": 1e5,
+    "stage3_prefetch_bucket_size": 5e7,
+    "stage3_max_live_parameters": 1e9,
+    "stage3_max_reuse_distance": 1e9,
+}
+
+
+class Traffic(TorchDispatchMode):
+    received = 0.0
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "c10d":
+            whole = max(sum(t.nbytes for t in tree_leaves(arg) if torch.is_tensor(t)) for arg in args)
+            self.received += (
+                whole * (2 if "allreduce" in op.name() else 1) * (1 - 1 / int(os.environ["WORLD_SIZE"]))
+            )
+        return op(*args, **kwargs or {})
+
+
+def _padded(recipe: Recipe, stream: Stream, vocabulary: Vocabulary, step: int) -> tuple[Any, torch.Tensor]:
+    (batch,) = stream.micro_batches(step)
+    captions = [torch.tensor(vocabulary.encode_caption(text, recipe.data)) for text in batch.captions]
+    return batch.images, pad_sequence(captions, batch_first=True, padding_value=-100)
+
+
+def train_peer(recipe: Recipe, data: str, side: str, note: Callable[[float], None]) -> None:
+    (stage, attention), ranks, settings = side.split("-"), join(), recipe.train
+    execution = plan_execution(recipe.runtime, ranks)
+    stream = Stream([open_split(data, "train")], recipe, settings.batch_size, ranks.rank, ranks.size)
+    vocabulary, total = (
+        new_vocabulary(recipe, stream.some_captions()),
+        total_steps(settings, stream.steps_per_epoch),
+    )
+    batches = prefetch(partial(_padded, recipe, stream, vocabulary), range(total), execution.workers)
+    model = StockCaptioner(build_model(recipe, vocabulary, execution), attention).train()
+    scales = {"llm": settings.embedding_lr_scale, "adapters": 1.0}
+    groups: dict[tuple[float, bool], list[torch.Tensor]] = {}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            scale = scales.get(name.partition(".")[0], settings.qformer_lr_scale)
+            groups.setdefault((scale, weight.dim() > 1), []).append(weight)
+    optimizer = torch.optim.AdamW(
+        [
+            {"params": w, "scale": s, "weight_decay": settings.weight_decay * d}
+            for (s, d), w in groups.items()
+        ],
+        fused=True,
+    )
+    shrunk = {key: int(size / float(os.environ.get("SHRUNK_BY", 1))) for key, size in ZERO3_SIZES.items()}
+    zero = {"stage": int(stage), "overlap_comm": execution.device.type == "cuda", **shrunk}
+    # A bucket larger than the gradients would only cost the peer memory and time.
+    zero["reduce_bucket_size"] = sum(weight.numel() for weights in groups.values() for weight in weights)
+    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": settings.clip_norm}
+    config |= {"bf16": {"enabled": execution.dtype == torch.bfloat16}, "zero_optimization": zero}
+    engine, *_ = import_deepspeed(execution.device).initialize(
+        model=model, optimizer=optimizer, config=config
+    )
+    for step, (pixels, tokens) in enumerate(batches):
+        for group in optimizer.param_groups:
+            group["lr"] = group["scale"] * learning_rate(settings, step, total)
+        (count,) = ranks.sum([int((tokens[:, 1:] >= 0).sum())])
+        inputs = (tensor.to(execution.device, non_blocking=True) for tensor in (pixels, tokens))
+        objective, loss = engine(*inputs, settings.word_loss)
+        engine.backward(objective * ranks.size / count)
+        engine.step()
+        note(ranks.sum([loss.item()])[0] / count)
+
+
+def main(side: str, recipe_name: str, data: str, out: str, *overrides: str) -> None:
+    recipe, steps, traffic = load_recipe(recipe_name, overrides), [], Traffic()
+    started = psutil.Process().create_time()
+
+    def note(loss: float, **more: object) -> None:
+        steps.append({"loss": loss, "seconds": time.time() - started, "bytes": traffic.received, **more})
+
+    def log_and_note(logs: Logs, step: int, values: Any, log: Any = Logs.step) -> None:
+        log(logs, step, values)
+        note(values["loss"], data_wait=values["data_wait_seconds"])
+
+    with traffic if "COUNT_TRAFFIC" in os.environ else nullcontext():
+        if side == "ours":
+            Logs.step = log_and_note  # type: ignore[method-assign, assignment]
+            train(recipe, data, Path(out), join())
+        else:
+            train_peer(recipe, data, side, note)
+    if join().first:
+        result = {"steps": steps, "batch": recipe.train.batch_size, "gib": memory_gib(own_device(join()))}
+        Path(f"{out}.json").write_text(json.dumps(result))
+    leave()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

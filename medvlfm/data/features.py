@@ -1,0 +1,49 @@
+"""The frozen towers' output for each training image, kept on disk while a run lasts."""
+
+import shutil
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from medvlfm.cache import GIB, read_entry, write_entry
+from medvlfm.errors import UserError
+
+# Checkpoints need room too.
+MOST_OF_FREE_SPACE = 0.8
+
+
+@dataclass(frozen=True)
+class FeatureStore:
+    folder: Path
+
+    def check_room(self, size: int) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        missing = size - sum(path.stat().st_size for path in self.folder.glob("*/*"))
+        if missing > MOST_OF_FREE_SPACE * (free := shutil.disk_usage(self.folder).free):
+            raise UserError(
+                f"data.cache_features needs {missing / GIB:.1f} GiB in {self.folder}, which has "
+                f"{free / GIB:.1f} free. Put --out on a larger disk, or set that key to false."
+            )
+
+    def read(self, keys: Sequence[str]) -> list[Tensor] | None:
+        """[images, tokens, width] for each tower, if all of the images are there."""
+        images = []
+        for key in keys:
+            if (data := read_entry(self._path(key))) is None:
+                return None
+            images.append(safetensors.torch.load(data))
+        return [torch.stack([image[str(tower)] for image in images]) for tower in range(len(images[0]))]
+
+    def write(self, keys: Sequence[str], features: Sequence[Tensor]) -> None:
+        on_cpu = [tower.cpu() for tower in features]
+        for at, key in enumerate(keys):
+            tensors = {str(number): tower[at].contiguous() for number, tower in enumerate(on_cpu)}
+            write_entry(self._path(key), safetensors.torch.save(tensors))
+
+    def _path(self, key: str) -> Path:
+        return self.folder / str(zlib.crc32(key.encode()) % 256) / key

@@ -1,0 +1,35 @@
+"""Swaps parts of the frozen networks for faster ones."""
+
+from torch import nn
+from transformers.activations import NewGELUActivation
+
+from medvlfm.config import Recipe
+from medvlfm.errors import UserError
+from medvlfm.models.captioner import CaptionModel
+from medvlfm.runtime.blocks import repeated_blocks, size_of
+from medvlfm.runtime.device import Execution
+from medvlfm.runtime.frozen import can_pack, replace_products
+
+# Packed matrices are copies, which only a small part can afford.
+MOST_PACKED_WEIGHTS = 400_000_000
+
+
+def tune(model: CaptionModel, recipe: Recipe, execution: Execution, *, training: bool) -> None:
+    """Only `fp8` changes more than rounding."""
+    for key, part in model.frozen_parts().items():
+        blocks, is_llm, fp8 = repeated_blocks(part), part is model.llm.network, recipe.model.parts[key].fp8
+        if is_llm and execution.sharded:
+            if fp8:
+                raise UserError("model.llm.fp8 needs a language model that is whole. Set it to false.")
+            continue
+        for parent in list(blocks.modules()):
+            for name, child in parent.named_children():
+                if isinstance(child, NewGELUActivation):  # The same formula in one kernel instead of eight.
+                    setattr(parent, name, nn.GELU("tanh"))
+            if fp8 and hasattr(
+                parent, "qkv_bias_separate"
+            ):  # Otherwise timm's EVA bypasses its `qkv` module.
+                parent.qkv_bias_separate = True  # type: ignore[assignment]
+        packs = can_pack(execution.device, execution.dtype) and size_of(blocks) <= MOST_PACKED_WEIGHTS
+        if fp8 or (packs and not execution.compile):
+            replace_products(blocks, "fp8" if fp8 else "packed", backward=training and is_llm)
