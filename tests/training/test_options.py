@@ -1,0 +1,43 @@
+"""The two options that trade exactness for speed."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from medvlfm.data import features
+from medvlfm.errors import UserError
+from medvlfm.models.captioner import CaptionModel
+from medvlfm.runtime.ranks import Ranks
+from medvlfm.training.job import train
+from tests.support import tiny_recipe
+from tests.training.jobs import logged
+
+CACHED = ["data.cache_features=true", "data.valid_split=null", "train.epochs=3"]
+
+
+def test_cached_features_run_the_towers_once_and_equal_training_without_a_crop(shards, tmp_path, monkeypatch):
+    whole = ["data.crop_area=[1,1]", "data.crop_aspect=null", *CACHED[1:]]
+    train(tiny_recipe(*whole), shards, tmp_path / "whole", Ranks())
+    encoded, encode = [], CaptionModel.features
+    monkeypatch.setattr(CaptionModel, "features", lambda self, p: encoded.append(len(p)) or encode(self, p))
+    run = tmp_path / "cached"
+    train(tiny_recipe(*CACHED, "runtime.time_limit=0.001"), shards, run, Ranks())
+    assert len(list(run.glob("features/*/*/*"))) == 4
+    train(tiny_recipe(*CACHED), shards, run, Ranks())
+    assert sum(encoded) == 13
+    assert logged(run, "loss") == pytest.approx(logged(tmp_path / "whole", "loss"), abs=1e-5)
+    assert not (run / "features").exists()
+
+
+def test_features_that_would_fill_the_disk_are_refused(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(features.shutil, "disk_usage", lambda _: SimpleNamespace(free=13 * 16 * 96 * 4))
+    with pytest.raises(UserError, match="cache_features needs"):
+        train(tiny_recipe(*CACHED), shards, tmp_path, Ranks())
+
+
+@pytest.mark.parametrize("part", ["towers.0", "llm"])
+def test_fp8_changes_the_loss_a_little(trained, shards, tmp_path, part, medvlfm):
+    train(tiny_recipe(f"model.{part}.fp8=true"), shards, tmp_path, Ranks())
+    assert logged(tmp_path, "loss") != pytest.approx(logged(trained, "loss"), rel=1e-5)
+    assert logged(tmp_path, "loss") == pytest.approx(logged(trained, "loss"), rel=0.02)
+    assert not medvlfm("caption", tmp_path, shards).failed
