@@ -29,8 +29,8 @@ def small_rows(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     yield setting.compare("train_cpu_fastest_peer", ours, peers)
     model, images = options.model or scratch / "ours", find_inputs([options.data / "sample/test"])
     captioning.check_agreement(model, images[:8])
-    sides = [captioning.load_ours(model, []), captioning.load_peer(model, [])]
-    yield captioning.compare("caption_cpu", sides, images, [25, 50, 100], 2)
+    sides = [captioning.load_ours(model, []), captioning.load_peer(model, [], "eager")]
+    yield captioning.compare("caption_cpu", sides, images, [50, 100], 2)
     yield captioning.compare("caption_cpu_one_image", sides, images[:4], [1], 2)
 
 

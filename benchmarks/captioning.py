@@ -3,6 +3,7 @@
 import gc
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,8 @@ from medvlfm.loading.model import build_model
 from medvlfm.recipes import load_trained_recipe
 from medvlfm.runtime.device import plan_execution
 from medvlfm.runtime.ranks import Ranks
+
+warnings.filterwarnings("ignore", "Passing `.*` with `inputs_embeds`")
 
 # From images and a batch size to captions.
 Side = Callable[[Sequence[Input], int], list[str]]

@@ -67,12 +67,13 @@ class StockCaptioner(nn.Module):
                 hook = partial(_adapt, self.adapters[str(number)], len(self.queries))
                 block.register_forward_hook(hook)
         for tower in self.towers:
+            network = tower.network
             if isinstance(tower, TransformersTower):
-                repeated_blocks(tower.network)[-1]._forward_hooks.clear()
-                tower.network.set_attn_implementation(attention)
-                tower.network.layernorm = nn.Identity()
+                repeated_blocks(network)[-1]._forward_hooks.clear()
+                network.set_attn_implementation(attention)
+                network.layernorm = nn.Identity()
             else:
-                tower.network.norm = nn.Identity()
+                network.norm = nn.Identity()
 
     def visual_tokens(self, pixels: Tensor) -> Tensor:
         images, features = pixels.permute(0, 3, 1, 2) / 255, []

@@ -90,7 +90,7 @@ def train_peer(recipe: Recipe, data: str, side: str, note: Callable[[float], Non
     zero = {"stage": int(stage), "overlap_comm": execution.device.type == "cuda", **shrunk}
     # A bucket larger than the gradients would only cost the peer memory and time.
     zero["reduce_bucket_size"] = sum(weight.numel() for weights in groups.values() for weight in weights)
-    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": settings.clip_norm}
+    config: dict[str, Any] = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": settings.clip_norm}
     config |= {"bf16": {"enabled": execution.dtype == torch.bfloat16}, "zero_optimization": zero}
     engine, *_ = import_deepspeed(execution.device).initialize(
         model=model, optimizer=optimizer, config=config

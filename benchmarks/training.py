@@ -94,5 +94,9 @@ def traffic(setting: Setting, shrunk_by: int) -> Row:
         np.diff([step["bytes"] for step in run["steps"][setting.warm_up - 1 :]]) / 1e6 for run in runs
     )
     return row(
-        "traffic", "MB a rank and step", ours.tolist(), peer.tolist(), loss_difference=loss_difference(*runs)
+        "traffic",
+        "MB a rank and step",
+        ours.tolist(),
+        peer.tolist(),
+        loss_difference=loss_difference(runs[0], runs[1]),
     )

@@ -73,12 +73,17 @@ def _to_8_bit(image: Image.Image) -> Image.Image:
 
 
 def pixel_hash(image: Image.Image) -> str:
-    """Equal for equal pictures, whatever file format or mode holds them."""
+    """Equal for equal pictures, whatever file format or mode holds them. Grey is a third of the bytes."""
     digest = hashlib.sha256(f"{image.width}x{image.height}".encode())
-    digest.update((image if image.mode == "RGB" else image.convert("RGB")).tobytes())
+    digest.update((image if image.mode == "L" else image.convert("L")).tobytes())
     return digest.hexdigest()
 
 
 def to_pixels(image: Image.Image, size: int) -> np.ndarray:
     """uint8 [size, size, 3]. The image is stretched: a centre crop would lose findings at its ends."""
-    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC).convert("RGB"))
+    import torch  # Late, because `score` mostly reads no pixels.
+
+    # Pillow's filter apart from rounding, and on colour several times faster.
+    channels = torch.from_numpy(np.array(image)).view(1, image.height, image.width, -1).permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(channels, (size, size), mode="bicubic", antialias=True)
+    return np.asarray(Image.fromarray(resized[0].permute(1, 2, 0).squeeze(2).numpy()).convert("RGB"))

@@ -46,7 +46,10 @@ def write_split(folder: Path, name: str, records: Iterable[Record], shard_size: 
 
 def _write_shard(path: Path, split: str, records: Iterator[tuple[int, Record]], content: Any) -> np.ndarray:
     checksums: list[dict[str, int]] = []
-    with path.open("wb") as file, webdataset.TarWriter(file, encoder=False, mtime=0) as writer:
+    with (
+        path.open("wb", buffering=2**22) as file,
+        webdataset.TarWriter(file, encoder=False, mtime=0) as writer,
+    ):
         for number, record in records:
             # WebDataset ends a key at its first dot, so an ID cannot serve as one.
             key = f"{split}-{number:09d}"

@@ -61,7 +61,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scori
         extra_keys, extra_values = scoring.memory[:, None].expand(-1, len(key), -1, -1, -1)
         key, value = torch.cat([extra_keys, key], 2), torch.cat([extra_values, value], 2)
         mask = F.pad(mask, (extra_keys.shape[2], 0), value=True)
-    if query.is_cpu and query.dtype == torch.bfloat16 and query.requires_grad and not HAS_AMX:
+    if query.requires_grad and query.is_cpu and query.dtype == torch.bfloat16 and not HAS_AMX:
         # That kernel's backward is several times slower in bf16.
         floats = query.float(), key.float(), value.float()
         return attend(*floats, mask, scoring._replace(memory=None)).to(query.dtype)

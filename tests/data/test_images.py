@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from medvlfm.data.images import decode_image, pixel_hash
+from medvlfm.data.images import decode_image, pixel_hash, to_pixels
 from medvlfm.errors import UserError
 from tests.support import image_bytes
 
@@ -63,3 +63,14 @@ def test_damage_is_named(data):
 def test_a_huge_image_is_refused_before_it_is_decoded():
     with pytest.raises(UserError, match="more than 80,000,000 pixels"):
         through(Image.new("1", (9000, 9000)), "PNG")
+
+
+@pytest.mark.parametrize("size", [(1, 1), (40, 300), (500, 90)])
+def test_resizing_is_pillows_and_does_not_depend_on_the_mode(size):
+    smooth = Image.open(io.BytesIO(image_bytes(0))).resize(size)
+    for image in (smooth, smooth.convert("L")):
+        expected = np.asarray(image.resize((64, 64), Image.Resampling.BICUBIC).convert("RGB"))
+        error = np.abs(to_pixels(image, 64).astype(int) - expected)
+        assert error.max() <= 4
+        assert error.mean() < 0.3
+        assert np.array_equal(to_pixels(image, 64), to_pixels(image.convert("RGB"), 64))

@@ -14,11 +14,13 @@ data:
   - 0.75
   - 1.3333333333333333
   shuffle_shards: 16
+  cache_features: false
 model:
   towers:
   - name: ./tower
     weights: pretrained
     options: {}
+    fp8: false
     library: transformers
     size: 16
     layer: -2
@@ -44,6 +46,7 @@ model:
     name: ./llm
     weights: pretrained
     options: {}
+    fp8: false
     dropout: 0.0
     vocabulary: null
     learn_vocabulary: null
@@ -58,9 +61,9 @@ train:
   epochs: 14
   max_steps: null
   batch_size: 2
-  lr: 0.03
-  qformer_lr_scale: 1.0
-  embedding_lr_scale: 1.0
+  lr: 0.02
+  qformer_lr_scale: 0.5
+  embedding_lr_scale: 3.0
   warmup_steps: 2
   warmup_start_scale: 0.01
   final_lr_scale: 0.1
@@ -78,7 +81,7 @@ train:
 decode:
   strategy: beam
   beams: 3
-  min_new_tokens: 1
+  min_new_tokens: 2
   max_new_tokens: 4
   repetition_penalty: 2.5
   length_penalty: 1.0
