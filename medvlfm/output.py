@@ -38,6 +38,8 @@ def show_captions(captions: Sequence[tuple[str, str]], path: Path | None) -> Non
     if not join().first:
         return
     if path is None:
+        # A table is UTF-8 under any locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
         write_captions(sys.stdout, captions)
         return
     with _create(path) as file:
