@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test bench gpu-check gpu-tests gpu-training gpu-options gpu-captioning java
+.PHONY: install demo test bench gpu-check gpu-tests gpu-training gpu-options gpu-agreement gpu-captioning java
 
 install: .venv/.installed
 
@@ -24,12 +24,12 @@ bench: install java
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks small traffic data scoring
 
 # Each part needs no network or data, and can be made alone.
-gpu-check: gpu-tests gpu-training gpu-options gpu-captioning
+gpu-check: gpu-tests gpu-training gpu-options gpu-agreement gpu-captioning
 
 gpu-tests: install
 	$(BIN)/pytest -m gpu
 
-gpu-training gpu-options gpu-captioning: install
+gpu-training gpu-options gpu-agreement gpu-captioning: install
 	$(BIN)/python -m benchmarks $@ --out runs/$@.json
 
 # METEOR runs on Java. Where it cannot be installed unasked, its tests skip and say why.

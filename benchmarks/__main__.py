@@ -13,7 +13,7 @@ from benchmarks import captioning, loading, scoring
 from benchmarks.rows import Row, row
 from benchmarks.stand_in import write_stand_in
 from benchmarks.training import Setting, traffic
-from medvlfm.data.inputs import find_inputs
+from medvlfm.data.inputs import Input, find_inputs
 from medvlfm.data.prepare import prepare
 
 NARROWER_FOR_TRAFFIC = 8
@@ -79,15 +79,26 @@ def gpu_option_rows(options: argparse.Namespace, scratch: Path) -> Iterator[Row]
         )
 
 
-def gpu_captioning_rows(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
-    setting = replace(_full_size(options, scratch), warm_up=1, steps=0)
-    setting.run("model", "ours")
-    model, images = scratch / "model", find_inputs([scratch / "images"])[:512]
+def _random_captioner(options: argparse.Namespace, scratch: Path) -> tuple[Path, list[Input]]:
+    """It hardly ever stops, so its captions have the full 64 tokens."""
+    replace(_full_size(options, scratch), warm_up=1, steps=0).run("model", "ours")
+    return scratch / "model", find_inputs([scratch / "images"])[:512]
+
+
+def gpu_agreement_rows(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
+    """A part of its own, because each load of the full model takes a minute or two."""
+    model, images = _random_captioner(options, scratch)
     captioning.check_agreement(model, images[:2])
+    print("In fp32, our captions equal `generate`'s.")
+    yield from ()
+
+
+def gpu_captioning_rows(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
+    model, images = _random_captioner(options, scratch)
     sides = [captioning.load_ours(model, []), captioning.load_peer(model, [])]
     yield captioning.compare("caption_gpu_one_image", sides, images[:1], [1], 3)
     yield captioning.compare("caption_gpu_32_images", sides, images[:32], [32], 3)
-    yield captioning.compare("caption_gpu_split", sides, images, [128, 256], 2)
+    yield captioning.compare("caption_gpu_split", sides, images, [128, 256, 512], 2)
 
 
 GROUPS: dict[str, Callable[[argparse.Namespace, Path], Iterator[Row]]] = {
@@ -97,6 +108,7 @@ GROUPS: dict[str, Callable[[argparse.Namespace, Path], Iterator[Row]]] = {
     "scoring": scoring_rows,
     "gpu-training": gpu_training_rows,
     "gpu-options": gpu_option_rows,
+    "gpu-agreement": gpu_agreement_rows,
     "gpu-captioning": gpu_captioning_rows,
 }
 

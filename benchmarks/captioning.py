@@ -18,6 +18,7 @@ from medvlfm.checkpoints.run import find_checkpoint
 from medvlfm.data.images import to_pixels
 from medvlfm.data.inputs import Input
 from medvlfm.data.workers import prefetch
+from medvlfm.errors import UserError
 from medvlfm.evaluation.captioning import caption_inputs
 from medvlfm.inference import Captioner
 from medvlfm.loading.model import build_model
@@ -75,7 +76,7 @@ def check_agreement(model: Path, inputs: Sequence[Input]) -> None:
         load(model, ["runtime.precision=fp32"])(inputs, len(inputs)) for load in (load_ours, load_peer)
     )
     gc.collect()
-    if ours != peer:
+    if ours != peer or not all(ours):
         sys.exit(f"In fp32 we give {ours}, and `generate` gives {peer}.")
 
 
@@ -86,12 +87,19 @@ def compare(
 
     def rate(side: Side, batch: int) -> float:
         started = time.perf_counter()
-        captions[side] = side(inputs, batch)
+        try:
+            captions[side] = side(inputs, batch)
+        except (torch.OutOfMemoryError, UserError):
+            if batch == batches[0]:
+                raise
+            return 0
         return len(inputs) / (time.perf_counter() - started)
 
     captions: dict[Side, list[str]] = {}
-    first = [{batch: rate(side, batch) for batch in batches} for side in sides]
-    best = [max(rates, key=rates.__getitem__) for rates in first]
+    first = [rate(side, batches[0]) for side in sides]
+    best = [max(batches, key=partial(rate, side)) if len(batches) > 1 else batches[0] for side in sides]
+    for side, batch in zip(sides, best, strict=True):
+        side(inputs[:batch], batch)  # Warm again for the chosen size.
     ours, peer = zip(*(list(map(rate, sides, best)) for _ in range(repeats)), strict=True)
     same = np.mean([one == other for one, other in zip(*captions.values(), strict=True)])
-    return row(name, "images/s", ours, peer, batch=best, first_passes=first, same_captions=same)
+    return row(name, "images/s", ours, peer, batch=best, first_pass=first, same_captions=same)

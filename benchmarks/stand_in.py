@@ -31,6 +31,8 @@ def write_stand_in(folder: Path, images: int, narrower: int = 1) -> tuple[Path, 
         write_captions(file, captions.items())
     prepare(folder / "images", folder / "shards")
     tokenizer = Vocabulary.learn(2 * [" ".join(WORDS)], 1000).tokenizer
+    # A random model uses every row, and a token without a spelling would vanish from the compared captions.
+    tokenizer.add_tokens([f"<{number}>" for number in range(tokenizer.get_vocab_size(), 50272 // narrower)])
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END_OF_TEXT).save_pretrained(folder / "llm")
     sizes = {"vocab_size": 50272, "hidden_size": 2560, "word_embed_proj_dim": 2560, "ffn_dim": 10240}
     heads = {"num_hidden_layers": 32, "num_attention_heads": 32 // narrower}

@@ -1,14 +1,17 @@
-import json
 import sys
 
+import pytest
+
+from benchmarks.rows import row
 from tests.support import finish, start
 
 
-def test_the_gpu_captioning_benchmark_runs_narrowed_on_a_cpu_and_agrees_with_generate(tmp_path):
+def test_the_narrowed_full_size_model_captions_like_the_stock_peer(tmp_path):
     options = ["--narrower=16", "--steps=1", "--out", tmp_path / "rows.json"]
-    finish(start(sys.executable, "-m", "benchmarks", "gpu-captioning", *options))
-    rows = json.loads((tmp_path / "rows.json").read_text())
-    assert [row["name"] for row in rows] == [
-        f"caption_gpu_{name}" for name in ("one_image", "32_images", "split")
-    ]
-    assert all(row["ratio"] == row["ours"] / row["peer"] for row in rows)
+    out, _ = finish(start(sys.executable, "-m", "benchmarks", "gpu-agreement", *options))
+    assert "our captions equal" in out
+
+
+@pytest.mark.parametrize(("unit", "ratio"), [("images/s", 4), ("seconds", 0.25)])
+def test_a_ratio_above_one_means_ahead(unit, ratio):
+    assert row("name", unit, [7, 8, 100], [2])["ratio"] == ratio

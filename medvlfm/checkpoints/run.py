@@ -32,7 +32,7 @@ class Run:
         self.validation_path = folder / "validation.jsonl"
         self.tensorboard_path = folder / "tensorboard"
         self.evaluations_path = folder / "evaluations"
-        self.features_path = folder / "features"
+        self.features_path = folder / "cached-features"
         self.status_path = folder / "status.json"
         self.stop_paths = folder / "stop", folder / "STOP"
         self.checkpoints = CheckpointStore(folder / "checkpoints")
@@ -68,7 +68,7 @@ class Run:
     def _check_is_own(self, recipe: Recipe, data: str) -> None:
         if not (self.recipe_path.is_file() and self._data_path.is_file()):
             # A job killed while it started leaves these.
-            leftovers = {LOCK_NAME, self._data_path.name, self.features_path.name, "lost+found"}
+            leftovers = {LOCK_NAME, self._data_path.name, "lost+found"}
             if self.folder.is_file() or any(
                 path.name not in leftovers and path.suffix != PARTIAL and not path.match(".job-*")
                 for path in self.folder.glob("*")

@@ -20,6 +20,7 @@ MOST_OF_FREE_SPACE = 0.8
 @dataclass(frozen=True)
 class FeatureStore:
     folder: Path
+    dtype: torch.dtype
 
     def check_room(self, size: int) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -45,5 +46,8 @@ class FeatureStore:
             tensors = {str(number): tower[at].contiguous() for number, tower in enumerate(on_cpu)}
             write_entry(self._path(key), safetensors.torch.save(tensors))
 
+    def delete(self) -> None:
+        shutil.rmtree(self.folder)
+
     def _path(self, key: str) -> Path:
-        return self.folder / str(zlib.crc32(key.encode()) % 256) / key
+        return self.folder / str(zlib.crc32(key.encode()) % 256) / f"{key}.{self.dtype}"

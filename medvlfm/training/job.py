@@ -1,6 +1,5 @@
 """The `train` command: checks what it can, builds the parts, then starts or resumes the loop."""
 
-import shutil
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -55,8 +54,7 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
     splits, valid, data_identity = _open_data(recipe, data, ranks)
     parent = _find_parent(run, init, recipe, ranks) if init else None
     execution = place(recipe, ranks, training=True)
-    precision = str(execution.dtype).removeprefix("torch.")
-    features = FeatureStore(run.features_path / precision) if recipe.data.cache_features else None
+    features = FeatureStore(run.features_path, execution.dtype) if recipe.data.cache_features else None
     with ranks.together():
         stream = Stream(splits, recipe, execution.micro_batch, ranks.rank, ranks.size, features)
     total = total_steps(recipe.train, stream.steps_per_epoch)
@@ -104,13 +102,13 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
         logs = None
         with ranks.together():
             if ranks.first:
-                if features:
-                    values = model.fusion.values_an_image
-                    features.check_room(stream.samples * values * execution.dtype.itemsize)
                 run.checkpoints.clear_after(state.step)
                 run.record(recipe, data_identity, vocabulary)
                 if not last:
                     run.record_ancestry(parent.ancestry() if parent else [])
+                if features:
+                    values = model.fusion.values_an_image
+                    features.check_room(stream.samples * values * execution.dtype.itemsize)
                 logs = resources.enter_context(closing(Logs(run, state)))
         saver = resources.enter_context(closing(Saver(run.checkpoints, recipe.runtime, ranks, state.step)))
         try:
@@ -120,7 +118,7 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
             say(f"Stopped after step {state.step:,} of {total:,} ({reason}). The same command continues.")
         else:
             if features and ranks.first:
-                shutil.rmtree(features.folder.parent)
+                features.delete()
             best = state.best
             verdict = f" The best is step {best.step:,}, with {best.metric} {best.score:.4f}." if best else ""
             say(f"Finished {total:,} steps in {out}.{verdict}")

@@ -113,7 +113,7 @@ def test_an_evaluation_interrupted_while_scoring_is_not_blocked_by_its_own_file(
 ):
     arguments = ["evaluate", run, "--data", shards, "--metrics=cider", "--out", tmp_path / "out.csv"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Cider, "measure", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Cider, "measure", lambda *_: signal.default_int_handler(signal.SIGINT, None))
         assert medvlfm(*arguments).failed
     assert not medvlfm(*arguments).failed
     assert len((tmp_path / "out.csv").read_text().splitlines()) == 1 + 2

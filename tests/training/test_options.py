@@ -22,11 +22,17 @@ def test_cached_features_run_the_towers_once_and_equal_training_without_a_crop(s
     monkeypatch.setattr(CaptionModel, "features", lambda self, p: encoded.append(len(p)) or encode(self, p))
     run = tmp_path / "cached"
     train(tiny_recipe(*CACHED, "runtime.time_limit=0.001"), shards, run, Ranks())
-    assert len(list(run.glob("features/*/*/*"))) == 4
+    assert len(list(run.glob("cached-features/*/*"))) == 4
     train(tiny_recipe(*CACHED), shards, run, Ranks())
     assert sum(encoded) == 13
     assert logged(run, "loss") == pytest.approx(logged(tmp_path / "whole", "loss"), abs=1e-5)
-    assert not (run / "features").exists()
+    assert not (run / "cached-features").exists()
+
+
+def test_features_from_outside_a_run_are_neither_used_nor_deleted(shards, tmp_path):
+    (tmp_path / "cached-features").mkdir()
+    with pytest.raises(UserError, match="exists and is not a run"):
+        train(tiny_recipe(*CACHED), shards, tmp_path, Ranks())
 
 
 def test_features_that_would_fill_the_disk_are_refused(shards, tmp_path, monkeypatch):
