@@ -123,14 +123,20 @@ def main() -> None:
     parser.add_argument(
         "--steps", type=int, default=20, help="timed steps of the gpu groups: a multiple of 4"
     )
-    parser.add_argument("--narrower", type=int, default=1, help="divides their widths, to try them on a CPU")
+    parser.add_argument(
+        "--narrower",
+        type=int,
+        choices=[1, 2, 4, 8],
+        default=1,
+        help="divides their widths, to try them on a CPU",
+    )
     options, rows = parser.parse_args(), []
     if (
         options.narrower == 1
         and any("gpu" in group for group in options.groups)
         and not torch.cuda.is_available()
     ):
-        parser.error("there is no GPU. To try the code on a CPU, add --narrower 16 --steps 4")
+        parser.error("there is no GPU. To try the code on a CPU, add --narrower 8 --steps 4")
     options.out.parent.mkdir(parents=True, exist_ok=True)
     for group in options.groups:
         with TemporaryDirectory() as scratch:

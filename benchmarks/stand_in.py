@@ -42,7 +42,7 @@ def write_stand_in(folder: Path, images: int, narrower: int = 1) -> tuple[Path, 
     eva = {"library": "eva", "name": "eva", "size": 364 // narrower // 14 * 14}
     eva["options"] = {"embed_dim": 1408 // narrower, "num_heads": 16 // narrower}
     vit = {"library": "timm", "name": "vit_base_patch16_224", "size": 224 // narrower // 16 * 16}
-    vit["options"] = {"embed_dim": 768 // narrower, "num_heads": 12 // narrower or 1}
+    vit["options"] = {"embed_dim": 768 // narrower, "num_heads": 12 // narrower}
     model = {
         "towers": [tower | {"weights": "random"} for tower in (eva, vit)],
         "qformer": {"width": 768 // narrower},

@@ -7,7 +7,7 @@ from tests.support import finish, start
 
 
 def test_the_narrowed_full_size_model_captions_like_the_stock_peer(tmp_path):
-    options = ["--narrower=16", "--steps=1", "--out", tmp_path / "rows.json"]
+    options = ["--narrower=8", "--steps=1", "--out", tmp_path / "rows.json"]
     out, _ = finish(start(sys.executable, "-m", "benchmarks", "gpu-agreement", *options))
     assert "our captions equal" in out
 

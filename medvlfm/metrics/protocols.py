@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from medvlfm.errors import UserError, suggest
+from medvlfm.errors import UserError
 from medvlfm.metrics import java
 
 DEFAULT_PROTOCOL = "imageclef2024"
@@ -77,5 +77,5 @@ PROTOCOLS = {
 
 def find_protocol(typed: str) -> Protocol:
     if (name := re.sub(r"[\W_]", "", typed.lower())) not in PROTOCOLS:
-        raise UserError(f"{typed} is not an available protocol. {suggest(name, PROTOCOLS)}")
+        raise UserError(f"{typed} is not an available protocol. Choose from: {', '.join(PROTOCOLS)}.")
     return PROTOCOLS[name]
