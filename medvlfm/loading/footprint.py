@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import torch
@@ -22,6 +23,7 @@ CAPTION_MEAN, CAPTION_DEVIATION = 38, 30
 TOWER_WORKSPACE = 12
 
 
+@lru_cache(maxsize=16)
 def _values_a_token(blocks: nn.Module) -> int:
     """What blocks keep for backward: about the outputs of their matrices, plus norms and gates."""
     matrices = [weight.shape for weight in blocks.parameters() if weight.dim() == 2]
@@ -69,6 +71,11 @@ class Footprint:
         parts.append(Part("language model", 0, size_of(llm.network) - size_of(embeddings)))
         return cls(recipe, model, dtype.itemsize, [part for part in parts if part.trainable or part.frozen])
 
+    @cached_property
+    def _blocks(self) -> dict[nn.Module, Any]:
+        """Found once, because a plan tries many batch sizes."""
+        return {part: repeated_blocks(part) for part in (*self.model.towers, self.model.llm.network)}
+
     @property
     def trainable(self) -> int:
         return sum(part.trainable for part in self.parts)
@@ -92,7 +99,7 @@ class Footprint:
         decode, llm = self.recipe.decode, self.model.llm
         heads, width = key_value_shape(llm.network.config)
         slots = llm.context + decode.beams * decode.max_new_tokens
-        cache = 2 * len(repeated_blocks(llm.network)) * heads * width * slots * self.element
+        cache = 2 * len(self._blocks[llm.network]) * heads * width * slots * self.element
         scores = 4 * decode.beams * len(llm.head_weight) * FP32
         return self._resident(layout, training=training) | {
             "gathered weights": self.trainable * self.element * (2 if training else 1),
@@ -105,7 +112,7 @@ class Footprint:
         return accumulation * (self.trainable * (self.element + FP32) + frozen) * (1 - 1 / layout.ranks)
 
     def _resident(self, layout: Layout, *, training: bool) -> dict[str, float]:
-        live = LIVE_BLOCKS * size_of(repeated_blocks(self.model.llm.network)[0])
+        live = LIVE_BLOCKS * size_of(self._blocks[self.model.llm.network][0])
         language = {"whole": self.shardable, "sharded": self.shardable / layout.ranks + live, "offload": live}
         # A rank's slice of the weights; in fp32, their master copy, gradient sum and Adam's two moments.
         state = self.trainable * (self.element + 4 * FP32) / layout.ranks
@@ -119,7 +126,7 @@ class Footprint:
     def _fp8_bytes(self, training: bool) -> int:
         """Gradients pass through the language model, which takes a second, transposed copy."""
         return sum(
-            size_of(repeated_blocks(part)) * (2 if training and key == "model.llm" else 1)
+            size_of(self._blocks[part]) * (2 if training and key == "model.llm" else 1)
             for key, part in self.model.frozen_parts().items()
             if self.recipe.model.parts[key].fp8
         )
@@ -136,7 +143,7 @@ class Footprint:
         text = min(usual + samples * len(self.recipe.data.prompt) / 3, samples * self.recipe.data.max_tokens)
 
         def kept(network: nn.Module, width: int) -> float:
-            blocks = repeated_blocks(network)
+            blocks = self._blocks[network]
             if layout.checkpointing:
                 return 2 * len(blocks) * width + _values_a_token(blocks[0])
             return _values_a_token(blocks)

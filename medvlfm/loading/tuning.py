@@ -1,5 +1,6 @@
 """Swaps parts of the frozen networks for faster ones."""
 
+import torch
 from torch import nn
 from transformers.activations import NewGELUActivation
 
@@ -31,5 +32,7 @@ def tune(model: CaptionModel, recipe: Recipe, execution: Execution, *, training:
             ):  # Otherwise timm's EVA bypasses its `qkv` module.
                 parent.qkv_bias_separate = True  # type: ignore[assignment]
         packs = can_pack(execution.device, execution.dtype) and size_of(blocks) <= MOST_PACKED_WEIGHTS
+        # In bf16, packed products round differently, and a whole model must give what a sharded one does.
+        packs = packs and not (is_llm and execution.dtype == torch.bfloat16)
         if fp8 or (packs and not execution.compile):
             replace_products(blocks, "fp8" if fp8 else "packed", backward=training and is_llm)
