@@ -93,7 +93,7 @@ def test_a_vocabulary_may_move_but_not_change():
 def test_the_manual_lists_every_key():
     manual = (ROOT / "docs/recipes.md").read_text()
     keys = [
-        re.sub(r"model\.towers\.0\.|model\.llm\.(?=name|weights|options)", "", key)
+        re.sub(r"model\.towers\.0\.|model\.llm\.(?=name|weights|options|fp8)", "", key)
         for key in _keys(Recipe, "0")
     ]
     assert [key for key in keys if f"`{key}`" not in manual] == []
