@@ -6,10 +6,11 @@ import pytest
 
 from medvlfm.data import features
 from medvlfm.errors import UserError
+from medvlfm.loading.tuning import tune
 from medvlfm.models.captioner import CaptionModel
 from medvlfm.runtime.ranks import Ranks
 from medvlfm.training.job import train
-from tests.support import tiny_recipe
+from tests.support import CPU, random_pixels, tiny_model, tiny_recipe
 from tests.training.jobs import logged
 
 CACHED = ["data.cache_features=true", "data.valid_split=null", "train.epochs=3"]
@@ -47,3 +48,19 @@ def test_fp8_changes_the_loss_a_little(trained, shards, tmp_path, part, medvlfm)
     assert logged(tmp_path, "loss") != pytest.approx(logged(trained, "loss"), rel=1e-5)
     assert logged(tmp_path, "loss") == pytest.approx(logged(trained, "loss"), rel=0.02)
     assert not medvlfm("caption", tmp_path, shards).failed
+
+
+def test_fp8_reaches_every_matrix_of_an_eva_tower():
+    eva = (
+        "{library: eva, name: eva, weights: random, size: 28, fp8: true, options: {embed_dim: 176, depth: 3}}"
+    )
+    recipe, pixels, called = tiny_recipe(f"model.towers=[{eva}]"), random_pixels(2, 28), set()
+    model = tiny_model(recipe)
+    (exact,) = model.features(pixels)
+    tune(model, recipe, CPU, training=False)
+    for name, module in model.towers[0].named_modules():
+        if getattr(module, "scales", None) is not None:
+            module.register_forward_hook(lambda *_, name=name: called.add(name))
+    (rounded,) = model.features(pixels)
+    assert len(called) == 2 * 4
+    assert 0.005 < (rounded - exact).norm() / exact.norm() < 0.1
