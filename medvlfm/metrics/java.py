@@ -20,6 +20,7 @@ OPTIONS = [
     "-Duser.country=US",
     *(f"-D{stream}.encoding=UTF-8" for stream in ("file", "stdout", "sun.stdout")),
 ]
+MOST_TEXTS_OF_A_SHORT_RUN = 1000
 REMEDY = "Install Java (on Debian or Ubuntu: `apt install default-jre-headless`)"
 
 
@@ -42,9 +43,11 @@ def as_lines(texts: Sequence[str]) -> bytes:
 def run(jar: Path, arguments: Sequence[str | Path], count: int, stdin: bytes = b"") -> list[str]:
     """The lines that it prints for `count` texts."""
     seconds = 600 + count / 20
+    # The optimising compiler would use more time than it saves.
+    quick = ["-XX:TieredStopAtLevel=1"] if count <= MOST_TEXTS_OF_A_SHORT_RUN else []
     try:
         result = subprocess.run(
-            ["java", *OPTIONS, "-cp", jar, *arguments],
+            ["java", *OPTIONS, *quick, "-cp", jar, *arguments],
             input=stdin,
             capture_output=True,
             timeout=seconds,
