@@ -3,18 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, ClassVar
 
 import numpy as np
 
-from medvlfm.cache import digest
 from medvlfm.errors import UserError
 from medvlfm.metrics.neural import NeuralScorer, ScoreRows
 from medvlfm.metrics.scorer import Corpus, mean_of
 
-MOST_TOKENS = 512
 # bert-score knows many more, but importing it takes seconds.
 COMMON_LAYERS = {"microsoft/deberta-xlarge-mnli": 40, "distilbert/distilbert-base-uncased": 5}
 
@@ -62,7 +60,7 @@ class BertScore(NeuralScorer):
         super().check()
 
     def inputs(self, corpus: Corpus, rows: list[int]) -> object:
-        return [super().inputs(corpus, rows), digest(corpus.references) if self.protocol.idf else None]
+        return [super().inputs(corpus, rows), corpus.references_digest if self.protocol.idf else None]
 
     def weighing(self, corpus: Corpus, encode: Callable[[Sequence[str]], list[Any]]) -> Weigh:
         if not self.protocol.idf:
@@ -73,42 +71,19 @@ class BertScore(NeuralScorer):
         ]
 
     def load(self, corpus: Corpus) -> ScoreRows:
-        from transformers import AutoConfig, AutoModel, AutoTokenizer
+        from medvlfm.metrics.networks import TokenEncoder
 
-        from medvlfm.metrics.networks import Network
-
-        folder = self.source.need("config.json").parent
-        config = AutoConfig.from_pretrained(folder, num_hidden_layers=self.layer, trust_remote_code=False)
-        # transformers 5 no longer takes this in `encode`, where bert-score passes it.
-        spaced = {"add_prefix_space": True} if config.model_type in ("roberta", "gpt2") else {}
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **spaced)
-        network = Network(AutoModel, self.source, config, self.ranks)
-        marks = [tokenizer.cls_token_id, tokenizer.sep_token_id]
-
-        def encode(texts: Sequence[str]) -> list[Any]:
-            limit = min(tokenizer.model_max_length, MOST_TOKENS)
-            return tokenizer([text.strip() for text in texts], truncation=True, max_length=limit).encodings
-
-        def embed(encodings: list[Any]) -> np.ndarray:
-            """Unit vectors of all tokens, end to end."""
-            padded = network.on_texts(
-                lambda tokens, mask: network.model(tokens, attention_mask=mask).last_hidden_state,
-                [encoding.ids for encoding in encodings],
-                tokenizer.pad_token_id or 0,
-            )
-            vectors = np.concatenate([row[: len(e)] for row, e in zip(padded, encodings, strict=True)])
-            return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-
-        weigh = self.weighing(corpus, encode)
+        encoder = TokenEncoder(self.source, self.layer, self.ranks)
+        weigh = self.weighing(corpus, encoder.encode)
 
         def side(texts: list[str], cached: bool) -> list[tuple[np.ndarray, np.ndarray]]:
-            encodings = encode(texts)
-            vectors = (
-                self.remember([self.layer, texts], lambda: embed(encodings)) if cached else embed(encodings)
-            )
+            embed = partial(encoder.embed, encodings := encoder.encode(texts))
+            vectors = self.remember([self.layer, texts], embed) if cached else embed()
             pieces = np.split(vectors, list(accumulate(map(len, encodings)))[:-1])
             weights = (
-                np.multiply(weigh(text.strip(), encoding), [token not in marks for token in encoding.ids])
+                np.multiply(
+                    weigh(text.strip(), encoding), [token not in encoder.marks for token in encoding.ids]
+                )
                 for text, encoding in zip(texts, encodings, strict=True)
             )
             return list(zip(pieces, weights, strict=True))

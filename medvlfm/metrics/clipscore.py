@@ -7,15 +7,11 @@ from typing import ClassVar
 import numpy as np
 
 from medvlfm.data.inputs import Input
-from medvlfm.metrics.neural import NeuralScorer, ScoreRows
+from medvlfm.metrics.neural import NeuralScorer, ScoreRows, unit
 from medvlfm.metrics.scorer import Corpus, mean_of
 
 PREFIX, WEIGHT = "A photo depicts ", 2.5
 IMAGES_A_BATCH = 32
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
 class ClipScore(NeuralScorer):
@@ -24,7 +20,9 @@ class ClipScore(NeuralScorer):
     official = "openai/clip-vit-base-patch32"
 
     def inputs(self, corpus: Corpus, rows: list[int]) -> object:
-        return [super().inputs(corpus, rows), [corpus.images[at].fingerprint() for at in rows]]
+        # Kept for `score`, which gets the same rows next: a fingerprint reads the whole file.
+        self._fingerprints = [corpus.images[at].fingerprint() for at in rows]
+        return [super().inputs(corpus, rows), self._fingerprints]
 
     def load(self, corpus: Corpus) -> ScoreRows:
         from ftfy import fix_text
@@ -51,7 +49,7 @@ class ClipScore(NeuralScorer):
                 tokenizer(repaired, truncation=True, max_length=limit).input_ids,
                 tokenizer.eos_token_id,
             )
-            return _unit(np.stack(vectors))
+            return unit(np.stack(vectors))
 
         def pixels(image: Input) -> np.ndarray:
             return normalise(crop(image.load()).convert("RGB")).numpy()
@@ -65,12 +63,12 @@ class ClipScore(NeuralScorer):
                     )
                     for start in range(0, len(images), IMAGES_A_BATCH)
                 ]
-            return _unit(np.concatenate(vectors))
+            return unit(np.concatenate(vectors))
 
         def score(rows: list[int]) -> np.ndarray:
             texts, files = [corpus.references[at] for at in rows], [corpus.images[at] for at in rows]
             references = self.remember(["texts", texts], lambda: embed_texts(texts))
-            images = self.remember(["images", [f.fingerprint() for f in files]], lambda: embed_images(files))
+            images = self.remember(["images", self._fingerprints], lambda: embed_images(files))
             candidates = embed_texts([corpus.candidates[at] for at in rows]).astype(float)
             with_image = WEIGHT * (candidates * images).sum(1).clip(min=0)
             with_reference = (candidates * references).sum(1)

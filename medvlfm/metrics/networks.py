@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from medvlfm.loading.sources import Source
 from medvlfm.loading.transformers_models import load_pretrained
+from medvlfm.metrics.neural import unit
 from medvlfm.runtime.device import own_device
 from medvlfm.runtime.frozen import can_pack, replace_products
 from medvlfm.runtime.ranks import Ranks
 
 # A CPU is at full speed on a few texts, and those need little padding.
 TOKENS_A_THREAD, TOKENS_A_GPU = 160, 16384
+MOST_TOKENS = 512
 
 
 class Network:
@@ -43,3 +46,29 @@ class Network:
             mask = (np.arange(longest) < np.array([[len(text)] for text in batch])).astype(np.int64)
             results.update(zip(batch, self.run(forward, tokens, mask), strict=True))
         return [results[tuple(text)] for text in texts]
+
+
+class TokenEncoder:
+    """A model like BERT, cut off after one of its layers."""
+
+    def __init__(self, source: Source, layer: int, ranks: Ranks) -> None:
+        folder = source.need("config.json").parent
+        config = AutoConfig.from_pretrained(folder, num_hidden_layers=layer, trust_remote_code=False)
+        # transformers 5 no longer takes this in `encode`, where bert-score passes it.
+        spaced = {"add_prefix_space": True} if config.model_type in ("roberta", "gpt2") else {}
+        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **spaced)
+        self._network = Network(AutoModel, source, config, ranks)
+        self.marks = [self._tokenizer.cls_token_id, self._tokenizer.sep_token_id]
+
+    def encode(self, texts: Sequence[str]) -> list[Any]:
+        limit = min(self._tokenizer.model_max_length, MOST_TOKENS)
+        return self._tokenizer([text.strip() for text in texts], truncation=True, max_length=limit).encodings
+
+    def embed(self, encodings: list[Any]) -> np.ndarray:
+        """Unit vectors of all tokens, end to end."""
+        padded = self._network.on_texts(
+            lambda tokens, mask: self._network.model(tokens, attention_mask=mask).last_hidden_state,
+            [encoding.ids for encoding in encodings],
+            self._tokenizer.pad_token_id or 0,
+        )
+        return unit(np.concatenate([row[: len(e)] for row, e in zip(padded, encodings, strict=True)]))

@@ -6,6 +6,8 @@ of its phrases is in the reference and the other in the candidate, so the others
 
 import gzip
 from collections.abc import Sequence
+from io import BytesIO
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -33,9 +35,9 @@ def table_for(candidates: Sequence[str], references: Sequence[str]) -> bytes:
     return gzip.compress(b"".join(b"0\n%b\n%b\n" % pair for pair in pairs), compresslevel=0)
 
 
-def read_lines() -> pa.ChunkedArray:
+def read_lines(source: Path | BytesIO = TABLE) -> pa.ChunkedArray:
     return pyarrow.csv.read_csv(
-        TABLE,
+        source,
         pyarrow.csv.ReadOptions(column_names=["line"], use_threads=False, block_size=2**24),
         pyarrow.csv.ParseOptions(delimiter="\x01", quote_char=False, ignore_empty_lines=False),
         pyarrow.csv.ConvertOptions(column_types={"line": pa.binary()}),
@@ -62,7 +64,8 @@ def _phrases(texts: Sequence[str]) -> pa.Array:
         words = text.encode().split()
         for size in range(1, LONGEST_PHRASE + 1):
             phrases.update(map(b" ".join, zip(*(words[at:] for at in range(size)), strict=False)))
-    return pa.array(phrases, pa.binary())
+    # `pa.array` would import pandas, which takes longer than the rest of a short run's METEOR.
+    return read_lines(BytesIO(b"\n".join([b"", *phrases, b""]))).combine_chunks()
 
 
 def _serialise(table: pa.Table) -> bytes:

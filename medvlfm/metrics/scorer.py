@@ -7,10 +7,12 @@ out the rows, and one formula gives the corpus score, a pair's score and each bo
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
+from medvlfm.cache import digest
 from medvlfm.data.inputs import Input
 from medvlfm.metrics.protocols import Protocol
 from medvlfm.runtime.ranks import Ranks
@@ -35,6 +37,10 @@ class Corpus:
 
     def __len__(self) -> int:
         return len(self.references)
+
+    @cached_property
+    def references_digest(self) -> str:
+        return digest(self.references)
 
 
 class Scorer(ABC):

@@ -180,10 +180,9 @@ class Loop:
             if validation and self.logs:
                 self.logs.validation(state.step, validation)
                 self.logs.flush()
-        score = validation.score if validation else None
         # On a tie the later step wins: it has trained longer.
-        if score is not None and (state.best is None or score >= state.best.score):
-            state.best = Best(step=state.step, metric=self.recipe.train.select_by, score=score)
+        if validation and (state.best is None or validation.score >= state.best.score):
+            state.best = Best(step=state.step, metric=self.recipe.train.select_by, score=validation.score)
         self.saver.amend(state)
 
     def _save(self) -> None:
