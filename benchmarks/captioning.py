@@ -15,12 +15,13 @@ import torch
 from benchmarks.peer import StockCaptioner
 from benchmarks.rows import Row, row
 from medvlfm.checkpoints.run import find_checkpoint
+from medvlfm.config import Recipe
 from medvlfm.data.images import to_pixels
 from medvlfm.data.inputs import Input
 from medvlfm.data.workers import prefetch
 from medvlfm.errors import UserError
 from medvlfm.evaluation.captioning import caption_inputs
-from medvlfm.inference import Captioner
+from medvlfm.inference.captioner import Captioner
 from medvlfm.loading.model import build_model
 from medvlfm.recipes import load_trained_recipe
 from medvlfm.runtime.device import plan_execution
@@ -39,7 +40,7 @@ def load_ours(model: Path, overrides: Sequence[str]) -> Side:
         if batch not in by_batch:
             by_batch.clear()
             by_batch[batch] = replace(loaded, execution=replace(loaded.execution, caption_batch=batch))
-        return list(caption_inputs(by_batch[batch], inputs, Ranks())[0].values())
+        return [caption.text for caption in caption_inputs(by_batch[batch], inputs, Ranks())[0].values()]
 
     return caption
 
@@ -51,6 +52,7 @@ def _pixels(size: int, inputs: Sequence[Input]) -> torch.Tensor:
 def load_peer(model: Path, overrides: Sequence[str], attention: str = "sdpa") -> Side:
     run, checkpoint = find_checkpoint(model)
     recipe, vocabulary = load_trained_recipe(run.recipe_path, overrides), run.read_vocabulary()
+    assert isinstance(recipe, Recipe)
     execution = plan_execution(recipe.runtime, Ranks())
     network = build_model(recipe, vocabulary, execution)
     for name, weight in network.trainable_weights().items():

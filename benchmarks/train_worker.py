@@ -108,6 +108,7 @@ def train_peer(recipe: Recipe, data: str, side: str, note: Callable[[float], Non
 
 def main(side: str, recipe_name: str, data: str, out: str, *overrides: str) -> None:
     recipe, steps, traffic = load_recipe(recipe_name, overrides), [], Traffic()
+    assert isinstance(recipe, Recipe)
     started = psutil.Process().create_time()
 
     def note(loss: float, **more: object) -> None:

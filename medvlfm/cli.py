@@ -16,8 +16,9 @@ import typer
 from medvlfm.cache import digest
 from medvlfm.console import say
 from medvlfm.errors import SharedError, UserError
+from medvlfm.evaluation.journal import unfinished_mark
 from medvlfm.metrics.protocols import DEFAULT_PROTOCOL
-from medvlfm.output import check_new_files, show_captions, show_scores
+from medvlfm.output import check_new_files, show_scores, write_captions
 from medvlfm.runtime.launchers import adopt_slurm_variables, end_with_launcher
 from medvlfm.runtime.ranks import join, leave, lost_contact
 
@@ -29,7 +30,9 @@ app = typer.Typer(
 )
 
 RecipeName = Annotated[str, typer.Argument(help="A built-in name, such as pclmed, or a YAML file.")]
-Model = Annotated[str, typer.Argument(help="A run folder (its best checkpoint), RUN@last or RUN@STEP.")]
+Model = Annotated[
+    str, typer.Argument(help="A run (its best step), RUN@last, RUN@STEP, an export or hf-hub:ID.")
+]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")
 ]
@@ -55,6 +58,7 @@ PerSample = Annotated[
     Path | None, typer.Option(metavar="FILE.csv", help="Write each pair's scores to a new file.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Details = Annotated[bool, typer.Option("--details", help="Add each caption's confidence and source.")]
 CaptionFile = Annotated[
     Path | None, typer.Option(metavar="FILE.csv", help="Write ID,Caption rows to a new file.")
 ]
@@ -79,7 +83,7 @@ def _options(
 
 @app.command()
 def demo(out: Annotated[Path, typer.Option(help="Where its files go.")] = Path("runs/demo")) -> None:
-    """Draw phantoms, prepare, train, evaluate and show captions."""
+    """Draw phantoms, prepare, train, evaluate, show captions and write a report."""
     from medvlfm.demo.job import demo
     from medvlfm.demo.phantoms import names_same_finding
 
@@ -89,20 +93,39 @@ def demo(out: Annotated[Path, typer.Option(help="Where its files go.")] = Path("
     show_scores(scores)
     right = sum(map(names_same_finding, pairs.candidates, pairs.references))
     print(f"Right kind and side: {right} of {len(pairs.ids)} unseen phantoms ({right / len(pairs.ids):.1%})")
+    from medvlfm.report.page import write_report
+
+    write_report([out / "run"], out / "report.html")
 
 
 @app.command()
 def prepare(
-    source: Annotated[Path, typer.Argument(help="ROCOv2 as downloaded: a folder or a zip file.")],
+    source: Annotated[
+        Path, typer.Argument(help="A folder or zip file with images and captions, or a table.")
+    ],
     out: Annotated[
         Path | None, typer.Option(metavar="SHARDS", help="Default: data_shards/<source name>.")
     ] = None,
+    images: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The images, if they do not lie with their table.")
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ROLE=NAME", help="Roles: id, file, caption, split, patient, article, concepts."
+        ),
+    ] = None,
+    holdout: Annotated[
+        float,
+        typer.Option(min=0, max=0.4, help="The share of valid, and of test, if the source has no splits."),
+    ] = 0.1,
     shard_size: Annotated[int, typer.Option(min=1, help="Samples in each shard.")] = 1000,
 ) -> None:
-    """Turn a data set into WebDataset shards."""
+    """Turn a data set into WebDataset shards. The same command again continues."""
     from medvlfm.data.prepare import prepare
 
-    prepare(source, out or Path("data_shards", source.resolve().name.removesuffix(".zip")), shard_size)
+    name = source.stem if source.is_file() else source.resolve().name
+    prepare(source, out or Path("data_shards", name), shard_size, images, column or [], holdout)
 
 
 @app.command()
@@ -134,11 +157,15 @@ def fetch(
     from medvlfm.recipes import load_recipe
 
     settings = load_recipe(recipe, overrides or [])
+    from medvlfm.config import Recipe
     from medvlfm.loading.model import fetch_parts
-    from medvlfm.training.captioning import validation_evaluator
+    from medvlfm.training.rewarding import reward_mix
+    from medvlfm.training.task import validation_evaluator
 
     fetch_parts(settings, new_run=True)
     validation_evaluator(settings, join())
+    if isinstance(settings, Recipe):
+        reward_mix(settings, join())
     but = "" if _evaluator(metrics, protocol).complete else ", except for the missing metrics"
     say(f"All files of {recipe} are at hand{but}. Jobs that share this HF_HOME need no internet.")
 
@@ -167,21 +194,19 @@ def caption(
         list[str], typer.Argument(metavar="INPUT... [KEY=VALUE]...", help="Images, folders or shards.")
     ],
     out: CaptionFile = None,
+    split: Annotated[str | None, typer.Option(help="Of shards, caption only this split.")] = None,
+    details: Details = False,
 ) -> None:
-    """Caption images, to standard output or a file."""
+    """Caption images, to standard output or a file. The same command again continues the file."""
     overrides = [text for text in inputs if re.match(r"[\w.]+=", text) and not Path(text).exists()]
     paths = [text for text in inputs if text not in overrides]
     if not paths:
         raise UserError("There is nothing to caption. Name an image, a folder of images, or shards.")
-    check_new_files({"--out": out})
-    from medvlfm.evaluation.jobs import caption
+    if not (out and join().on_first(unfinished_mark(out).is_dir)):
+        check_new_files({"--out": out})
+    from medvlfm.evaluation.caption_job import caption
 
-    captioned, problems = caption(model, paths, overrides, join())
-    if captioned:
-        show_captions(captioned, out)
-    if problems:
-        summary = f"{len(problems):,} of {len(problems) + len(captioned):,} images have no caption."
-        raise SharedError("\n".join([summary, *problems]))
+    caption(model, paths, overrides, join(), out, split, details)
 
 
 @app.command()
@@ -196,6 +221,10 @@ def evaluate(
     per_sample: PerSample = None,
     as_json: AsJson = False,
     out: CaptionFile = None,
+    details: Details = False,
+    keep_trained: Annotated[
+        bool, typer.Option("--keep-trained", help="Also score images that it trained on.")
+    ] = False,
 ) -> None:
     """Caption a split and score it. The same command again continues."""
     from medvlfm.data.dataset import open_dataset
@@ -207,14 +236,16 @@ def evaluate(
         images = dataset.split(split)
         rival = read_rival(against, map(images.id, range(len(images))), f"the split {split}")
     evaluator = _evaluator(metrics, protocol)
-    from medvlfm.evaluation.jobs import Evaluation
+    from medvlfm.evaluation.evaluate import Evaluation
 
-    evaluation = Evaluation.of(model, images, overrides or [], join())
+    evaluation = Evaluation.of(
+        model, images, overrides or [], join(), details=details, keep_trained=keep_trained
+    )
     scores = evaluator.compare(evaluation.pairs, rival)
     join().on_first(lambda: evaluation.record(scores))
     # Only now, or an interrupted command would find its own file in the way.
     if out:
-        show_captions(list(zip(evaluation.pairs.ids, evaluation.pairs.candidates, strict=True)), out)
+        write_captions(evaluation.captions, out, details)
     show_scores(scores, as_json, per_sample, **evaluation.context)
 
 
@@ -255,6 +286,38 @@ def submit(
 
     check_new_files({"--out": out})
     submit(predictions, protocol, ids, out)
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(help="A run (its best step), RUN@last or RUN@STEP.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    overrides: Overrides = None,
+    include_training_data: Annotated[
+        bool,
+        typer.Option(
+            "--include-training-data", help="Add the training captions and IDs that retrieval needs."
+        ),
+    ] = False,
+) -> None:
+    """Write one folder to share: trained weights, recipe and model card."""
+    from medvlfm.export.job import export
+
+    export(run, out, overrides or [], include_training_data)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run, or several to compare.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="A new file, or an earlier report.")],
+    data: Annotated[
+        str | None, typer.Option(metavar="SHARDS", help="For the pictures, if they have moved.")
+    ] = None,
+) -> None:
+    """Write curves, scores, pictures and captions on one page."""
+    from medvlfm.report.page import write_report
+
+    write_report(runs, out, data)
 
 
 def _evaluator(metrics: str | None, protocol: str, *, images: bool = True) -> "Evaluator":

@@ -1,14 +1,14 @@
 """Prints or writes a command's results, from the first rank. No file is ever overwritten."""
 
 import json
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 from medvlfm.console import say
-from medvlfm.data.tables import write_captions, write_rows
-from medvlfm.errors import SharedError, UserError
+from medvlfm.data.tables import write_rows
+from medvlfm.errors import UserError
+from medvlfm.inference.caption import Caption, as_table
 from medvlfm.runtime.ranks import join
 
 if TYPE_CHECKING:
@@ -34,31 +34,19 @@ def check_new_files(by_option: Mapping[str, Path | None]) -> None:
     join().on_first(check)
 
 
-def show_captions(captions: Sequence[tuple[str, str]], path: Path | None) -> None:
-    if not join().first:
-        return
-    if path is None:
-        # A table is UTF-8 under any locale.
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
-        write_captions(sys.stdout, captions)
-        return
-    with _create(path) as file:
-        write_captions(file, captions)
-    say(f"Wrote {len(captions):,} captions to {path}.")
+def write_captions(captions: Mapping[str, Caption], path: Path, details: bool) -> None:
+    if join().first:
+        with path.open("xb") as file:
+            file.write(as_table(captions.items(), details))
+        say(f"Wrote {len(captions):,} captions to {path}.")
 
 
 def show_scores(
     scores: "Scores", as_json: bool = False, per_sample: Path | None = None, **context: Any
 ) -> None:
-    """A script must not take a result without a metric that it asked for as a success."""
     if join().first:
         print(json.dumps(context | scores.summary(), indent=2) if as_json else scores.describe())
         if per_sample:
-            with _create(per_sample) as file:
+            with per_sample.open("x", encoding="utf-8", errors="surrogateescape", newline="") as file:
                 write_rows(file, scores.per_sample())
-    if scores.failed:
-        raise SharedError("\n".join(f"{name}: {scores.missing[name]}" for name in scores.failed))
-
-
-def _create(path: Path) -> TextIO:
-    return path.open("x", encoding="utf-8", errors="surrogateescape", newline="")
+    scores.check()

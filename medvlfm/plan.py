@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from medvlfm.config import Recipe
+from medvlfm.config.kde import AnyRecipe
 from medvlfm.loading.footprint import Footprint
 from medvlfm.loading.placement import GIB, make_plan
 
 
-def plan(recipe: Recipe, gpus: int, gpu_memory_gib: float) -> dict[str, Any]:
+def plan(recipe: AnyRecipe, gpus: int, gpu_memory_gib: float) -> dict[str, Any]:
     footprint = Footprint.of(recipe, torch.float32 if recipe.runtime.precision == "fp32" else torch.bfloat16)
     chosen = make_plan(footprint, gpus, gpu_memory_gib * GIB, training=True)
     return {

@@ -14,10 +14,10 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
     draft = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
     try:
-        draft.write_text(text, encoding="utf-8", newline="")
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
         flush_to_disk(draft)
         draft.replace(path)
     except OSError as error:

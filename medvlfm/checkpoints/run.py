@@ -9,15 +9,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal
 
+from medvlfm.checkpoints.exported import HUB, ExportedWeights, download
 from medvlfm.checkpoints.files import PARTIAL, write_whole
-from medvlfm.checkpoints.store import Checkpoint, CheckpointStore
-from medvlfm.config import Recipe
+from medvlfm.checkpoints.store import MANIFEST_NAME, Checkpoint, CheckpointStore
+from medvlfm.checkpoints.trained_images import TrainedImages
+from medvlfm.config.kde import AnyRecipe
 from medvlfm.console import say
 from medvlfm.errors import UserError
 from medvlfm.models.vocabulary import Vocabulary
 from medvlfm.recipes import changes_to_result, dump_recipe, load_recipe
 
 LOCK_NAME = ".lock"
+INDEX_NAME = "index.safetensors"
 # The ranks of a killed launcher need a moment to save and leave.
 SECONDS_TO_WAIT_FOR_LOCK = 10
 
@@ -36,12 +39,15 @@ class Run:
         self.status_path = folder / "status.json"
         self.stop_paths = folder / "stop", folder / "STOP"
         self.checkpoints = CheckpointStore(folder / "checkpoints")
-        self._vocabulary_path = folder / "vocabulary.json"
+        self.trained_images = TrainedImages(folder / "trained-images")
+        self.validation_samples_path = folder / "validation-samples.json"
+        self.vocabulary_path = folder / "vocabulary.json"
+        self._sources_path = folder / "sources.json"
         self._data_path = folder / "data.sha256"
         self._ancestry_path = folder / "ancestry.json"
 
     @contextmanager
-    def claimed(self, recipe: Recipe, data: str) -> Iterator[None]:
+    def claimed(self, recipe: AnyRecipe, data: str) -> Iterator[None]:
         """Holds the folder for one job. The lock dies with its process, so a killed job blocks nothing."""
         self._check_is_own(recipe, data)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -65,7 +71,7 @@ class Run:
             say(f"{self.folder} cannot be locked ({error.strerror}). Run only one job there.")
         return True
 
-    def _check_is_own(self, recipe: Recipe, data: str) -> None:
+    def _check_is_own(self, recipe: AnyRecipe, data: str) -> None:
         if not (self.recipe_path.is_file() and self._data_path.is_file()):
             # A job killed while it started leaves these.
             leftovers = {LOCK_NAME, self._data_path.name, "lost+found"}
@@ -90,12 +96,31 @@ class Run:
                 f"{self.folder} holds a finished run whose checkpoints are gone. Choose another --out."
             )
 
-    def record(self, recipe: Recipe, data: str, vocabulary: Vocabulary) -> None:
+    def record(self, recipe: AnyRecipe, data: str) -> None:
         for draft in self.folder.glob(f"*{PARTIAL}"):
             draft.unlink()
         write_whole(self._data_path, data + "\n")
         write_whole(self.recipe_path, dump_recipe(recipe))
-        write_whole(self._vocabulary_path, vocabulary.to_json())
+
+    def record_vocabulary(self, vocabulary: Vocabulary) -> None:
+        write_whole(self.vocabulary_path, vocabulary.to_json())
+
+    def index_path(self, recipe: AnyRecipe, step: int) -> Path:
+        """Frozen towers give every checkpoint the same index."""
+        own = recipe.model.towers_train and not self.is_export
+        return (self.checkpoints.path(step) if own else self.folder) / INDEX_NAME
+
+    @property
+    def is_export(self) -> bool:
+        return (self.folder / MANIFEST_NAME).is_file()
+
+    def record_sources(self, splits: list[dict[str, Any]]) -> None:
+        write_whole(self._sources_path, json.dumps(splits, indent=2) + "\n")
+
+    def read_sources(self) -> list[dict[str, Any]]:
+        with suppress(FileNotFoundError, ValueError):
+            return json.loads(self._sources_path.read_bytes())
+        return []
 
     def record_ancestry(self, ancestors: list[dict[str, Any]]) -> None:
         write_whole(self._ancestry_path, json.dumps(ancestors, indent=2) + "\n")
@@ -116,14 +141,16 @@ class Run:
 
     def read_vocabulary(self) -> Vocabulary:
         try:
-            return Vocabulary.from_json(self._vocabulary_path.read_text(encoding="utf-8"))
+            return Vocabulary.from_json(self.vocabulary_path.read_text(encoding="utf-8"))
         except (FileNotFoundError, ValueError, KeyError, TypeError):
-            raise UserError(f"{self._vocabulary_path} is missing or damaged. Copy the run again.") from None
+            raise UserError(f"{self.vocabulary_path} is missing or damaged. Copy the run again.") from None
 
 
 def find_checkpoint(model: str | Path) -> tuple[Run, Checkpoint]:
-    """`RUN@last`, `RUN@STEP`, or `RUN`: its best checkpoint, which is its last before any validation."""
-    folder, which = Path(model), "best"
+    """An export, `RUN@last`, `RUN@STEP`, or `RUN`: its best checkpoint, or its last before any validation."""
+    folder, which = download(str(model)) if str(model).startswith(HUB) else Path(model).expanduser(), "best"
+    if Run(folder).is_export and Run(folder).recipe_path.is_file():
+        return Run(folder), ExportedWeights(folder)
     if "@" in str(model) and not folder.exists():
         name, _, which = str(model).rpartition("@")
         folder = Path(name)

@@ -55,7 +55,7 @@ class RankFile(BaseModel):
 class Manifest(Progress):
     format_version: int
     shapes: dict[str, list[int]]
-    files: dict[Annotated[str, StringConstraints(pattern=r"^rank-\d+\.safetensors$")], RankFile]
+    files: dict[Annotated[str, StringConstraints(pattern=r"^(rank-\d+|model)\.safetensors$")], RankFile]
 
     def write(self, folder: Path) -> None:
         fields = self.model_dump(mode="json")
@@ -70,7 +70,7 @@ class Damaged(UserError):
         )
 
 
-def _sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -93,7 +93,7 @@ def _write_slices(path: Path, state: Slices) -> tuple[str, RankFile]:
         raise UserError(
             f"{path} cannot be written ({error}). Earlier checkpoints are intact: free space and resume."
         ) from None
-    return path.name, RankFile(sha256=_sha256(path), slices=slices)
+    return path.name, RankFile(sha256=sha256_of(path), slices=slices)
 
 
 class Checkpoint:
@@ -122,7 +122,7 @@ class Checkpoint:
         """Checks this rank's share of the files."""
         for name, contents in list(self.manifest.files.items())[ranks.rank :: ranks.size]:
             path = self.folder / name
-            if not path.is_file() or _sha256(path) != contents.sha256:
+            if not path.is_file() or sha256_of(path) != contents.sha256:
                 raise Damaged(path)
 
     def check_fits(self, frozen: dict[str, str], shapes: dict[str, list[int]]) -> None:
@@ -165,7 +165,7 @@ class CheckpointStore:
     def open(self, step: int) -> Checkpoint:
         if step not in (steps := self.steps()):
             raise UserError(f"{self.folder} has no step {step}. Choose from: {', '.join(map(str, steps))}.")
-        return Checkpoint(self._path(step))
+        return Checkpoint(self.path(step))
 
     def newest_readable(self) -> Checkpoint | None:
         return self.newest_sound(Ranks(), verify=False)
@@ -178,7 +178,7 @@ class CheckpointStore:
                 say(f"{finding} Trying step {step} instead.")
             with ranks.together():
                 try:
-                    checkpoint, finding = Checkpoint(self._path(step)), None
+                    checkpoint, finding = Checkpoint(self.path(step)), None
                     if verify:
                         checkpoint.verify(ranks)
                 except Damaged as error:
@@ -197,7 +197,7 @@ class CheckpointStore:
         ranks: Ranks,
     ) -> None:
         """`state` has this rank's slices of each kind. The folder gets its name once all ranks are done."""
-        final = self._path(progress.step)
+        final = self.path(progress.step)
         draft = final.with_name(final.name + PARTIAL)
 
         def publish(files: dict[str, RankFile]) -> None:
@@ -217,7 +217,7 @@ class CheckpointStore:
 
     def amend(self, progress: Progress) -> None:
         """Adds the outcome of validation to that step's checkpoint."""
-        self.open(progress.step).manifest.model_copy(update=dict(progress)).write(self._path(progress.step))
+        self.open(progress.step).manifest.model_copy(update=dict(progress)).write(self.path(progress.step))
 
     def prune(self, keep_last: int) -> None:
         """Each one that stays also keeps its best, since a run may have to go back to any of them."""
@@ -228,12 +228,12 @@ class CheckpointStore:
                     kept.add(best.step)
         for step in set(self.steps()) - kept:
             # Renamed first, so that a half-deleted folder never passes for a checkpoint.
-            self._path(step).rename(self._path(step).with_suffix(PARTIAL))
+            self.path(step).rename(self.path(step).with_suffix(PARTIAL))
         self._remove_drafts()
 
     def clear_after(self, step: int) -> None:
         """Makes way for the steps that will run again. Damaged checkpoints are set aside, not deleted."""
-        for path in (self._path(later) for later in self.steps() if later > step):
+        for path in (self.path(later) for later in self.steps() if later > step):
             shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
             path.rename(path.with_suffix(".damaged"))
         self._remove_drafts()
@@ -242,5 +242,5 @@ class CheckpointStore:
         for draft in self.folder.glob(f"step-*{PARTIAL}"):
             shutil.rmtree(draft)
 
-    def _path(self, step: int) -> Path:
+    def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"

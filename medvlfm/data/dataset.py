@@ -1,9 +1,11 @@
 """Opens whatever `--data` names: shards with our index, or other tools' tars."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from medvlfm.data.foreign import index_tars
 from medvlfm.data.locations import Location
@@ -12,6 +14,7 @@ from medvlfm.errors import UserError, some_of, suggest
 from medvlfm.runtime.ranks import Ranks
 
 TAR_ENDINGS = (".tar", ".tar.gz", ".tgz")
+COLLECTIONS = {"ROCOv2": "ROCOv2_", "ROCO": "ROCO_", "ImageCLEFmedical": "ImageCLEFmedical_Caption_"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,9 @@ class Dataset:
             raise UserError(
                 f"{self.location} has no split named {name}. {suggest(name, self.openers)}{remedy}"
             )
-        return self.openers[name]()
+        split = self.openers[name]()
+        split.local_path = None if self.location.is_remote else str(Path(self.location.text).absolute())
+        return split
 
 
 def open_dataset(typed: str | Path, ranks: Ranks) -> Dataset:
@@ -64,3 +69,16 @@ def _tars_without_index(location: Location) -> list[Location]:
         f"{folder} {cause}. Give the folder that `medvlfm prepare SOURCE --out SHARDS` wrote, "
         "or WebDataset tars."
     )
+
+
+def describe_splits(splits: Sequence[Split]) -> list[dict[str, Any]]:
+    """With the public collection that a split's IDs belong to, if they do."""
+    described = []
+    for split in splits:
+        collection = None
+        with suppress(UserError):
+            collection = next(
+                (name for name, start in COLLECTIONS.items() if split.id(0).startswith(start)), None
+            )
+        described.append({"split": split.name, "samples": len(split), "collection": collection})
+    return described

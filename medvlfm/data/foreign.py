@@ -19,13 +19,12 @@ from medvlfm.cache import digest, remember, trim
 from medvlfm.console import progress, say
 from medvlfm.data.images import MOST_BYTES, is_image_name
 from medvlfm.data.locations import Location, ShardFile
-from medvlfm.data.shards import CAPTION, IMAGE, METADATA, OFFSETS, Split
+from medvlfm.data.shards import CAPTION, IMAGE, METADATA, OFFSETS, SPLIT_WORDS, Split
 from medvlfm.errors import UserError, some_of
 from medvlfm.runtime.ranks import Ranks
 
 INDEX_VERSION = 1
 LONGEST_ID_BYTES = 512
-SPLIT_WORDS = {"train": "train|training", "valid": "val|valid|validation|dev", "test": "test|testing"}
 TEXT_MEMBERS = {".txt": CAPTION, ".text": CAPTION, ".caption": CAPTION, ".json": METADATA}
 
 

@@ -15,10 +15,17 @@ class Purpose(IntEnum):
     WINDOW = 2
     CROP = 3
     DROPOUT = 4
+    SAMPLES = 5
 
 
 def derive_seed(seed: int, purpose: Purpose, *place: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=(purpose, *place)).generate_state(1, np.uint64)[0])
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most so many of the numbers below `count`, evenly spaced."""
+    kept = min(count, most)
+    return [at * count // kept for at in range(kept)]
 
 
 def _permutation(count: int, seed: int) -> np.ndarray:

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from medvlfm.data.images import MOST_BYTES, decode_image
+from medvlfm.data.images import MOST_BYTES, decode_image, pixel_hash
 from medvlfm.data.locations import Location, ShardFile
 from medvlfm.errors import BadSample, SharedError, UserError
 
@@ -23,6 +23,7 @@ INDEX_NAME = "index.json"
 MOST_INDEX_BYTES = 64 * 2**20
 IMAGE, CAPTION, METADATA = range(3)
 OFFSETS = np.dtype([("shard", "<u4"), ("offset", "<u8", 3), ("size", "<u4", 3), ("crc32", "<u4", 3)])
+SPLIT_WORDS = {"train": "train|training", "valid": "val|valid|validation|dev", "test": "test|testing"}
 REMEDY = "Copy it again, or run `medvlfm prepare` into a new folder."
 
 FileName = Annotated[str, Field(pattern=r"^[^/\\]+$")]
@@ -52,6 +53,9 @@ Damage = dict[str, str]
 
 class Split:
     """One split's samples by number. Each read is checked against its checksum."""
+
+    # What `--data` would have to name to open it again, unless that is on a server.
+    local_path: str | None = None
 
     def __init__(
         self,
@@ -83,6 +87,24 @@ class Split:
 
     def metadata(self, number: int) -> dict[str, Any]:
         return json.loads(self._read(number, METADATA))
+
+    def concepts(self, number: int) -> list[str]:
+        """The full list, or else the manual one."""
+        listed = self._field(number, "concepts") or self._field(number, "manual_concepts")
+        return list(map(str, listed)) if isinstance(listed, list) else []
+
+    def pixel_hash(self, number: int, image: Image.Image | None = None) -> str:
+        return str(self._field(number, "pixel_sha256") or pixel_hash(image or self.image(number)))
+
+    @property
+    def has_captions(self) -> bool:
+        return self._ids is not None or bool(self._offsets["size"][:, CAPTION].any())
+
+    def _field(self, number: int, name: str) -> Any:
+        """Other tools' samples may have any JSON, or none."""
+        with suppress(BadSample, ValueError, AttributeError, RecursionError):
+            return self.metadata(number).get(name)
+        return None
 
     def image(self, number: int) -> Image.Image:
         if not (data := self._read(number, IMAGE)):

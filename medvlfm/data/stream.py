@@ -11,7 +11,8 @@ import torch
 from PIL import Image
 from torchvision.transforms import RandomResizedCrop
 
-from medvlfm.config import DataConfig, Recipe
+from medvlfm.config import StreamConfig
+from medvlfm.config.kde import AnyRecipe
 from medvlfm.data.downloads import Downloads
 from medvlfm.data.features import FeatureStore
 from medvlfm.data.images import to_pixels
@@ -19,7 +20,7 @@ from medvlfm.data.order import EpochOrder, Purpose, derive_seed
 from medvlfm.data.shards import Damage, Split
 from medvlfm.errors import BadSample
 
-CAPTIONS_FOR_A_VOCABULARY = 20_000
+SURVEYED_SAMPLES = 20_000
 
 
 class Pick(NamedTuple):
@@ -30,11 +31,14 @@ class Pick(NamedTuple):
 
 @dataclass(frozen=True)
 class MicroBatch:
+    picks: list[Pick]
     keys: list[str]
     # The pixels, or each tower's cached features.
     images: torch.Tensor | list[torch.Tensor]
     captions: list[str]
     damage: Damage
+    # Of the images that are met for the first time.
+    pixel_hashes: Sequence[str] = ()
 
     @property
     def idle(self) -> bool:
@@ -42,7 +46,7 @@ class MicroBatch:
         return not self.keys
 
 
-def random_crop(image: Image.Image, seed: int, config: DataConfig) -> Image.Image:
+def random_crop(image: Image.Image, seed: int, config: StreamConfig) -> Image.Image:
     """There is no flip: it would swap the patient's left and right."""
     aspect = config.crop_aspect or (image.width / image.height,) * 2
     with torch.random.fork_rng(devices=[]):
@@ -57,13 +61,13 @@ class Stream:
     def __init__(
         self,
         splits: Sequence[Split],
-        recipe: Recipe,
+        recipe: AnyRecipe,
         micro_batch: int,
         rank: int = 0,
         ranks: int = 1,
         features: FeatureStore | None = None,
     ) -> None:
-        self._splits, self._recipe, self._rank, self._ranks = splits, recipe, rank, ranks
+        self.splits, self._recipe, self._rank, self._ranks = splits, recipe, rank, ranks
         self._features = features
         self._order: EpochOrder | None = None
         self._downloads = Downloads(
@@ -74,11 +78,13 @@ class Stream:
         largest_share = math.ceil(min(recipe.train.batch_size, self.samples) / ranks)
         self.accumulation = math.ceil(largest_share / micro_batch)
 
-    def some_captions(self) -> Iterator[str]:
-        """The first of the first epoch, enough to learn a vocabulary from."""
+    def some_places(self) -> Iterator[tuple[Split, int]]:
+        """The first samples of the first epoch, enough to learn a vocabulary or other statistics from."""
         order = self._order_of(0)
-        for number in sorted(order[at] for at in range(min(self.samples, CAPTIONS_FOR_A_VOCABULARY))):
-            split, number = self._locate(number)
+        return map(self.locate, sorted(order[at] for at in range(min(self.samples, SURVEYED_SAMPLES))))
+
+    def some_captions(self) -> Iterator[str]:
+        for split, number in self.some_places():
             with suppress(BadSample):  # Training will count it.
                 yield split.caption(number)
 
@@ -101,41 +107,44 @@ class Stream:
 
     def _order_of(self, epoch: int) -> EpochOrder:
         if self._order is None or self._order.epoch != epoch:
-            sizes = [size for split in self._splits for size in split.shard_sizes]
+            sizes = [size for split in self.splits for size in split.shard_sizes]
             self._order = EpochOrder(sizes, self._recipe.data.shuffle_shards, self._recipe.seed, epoch)
         return self._order
 
-    def _locate(self, number: int) -> tuple[Split, int]:
-        for split in self._splits:
+    def locate(self, number: int) -> tuple[Split, int]:
+        for split in self.splits:
             if number < len(split):
                 break
             number -= len(split)
         return split, number
 
     def _caption_bytes(self, pick: Pick) -> int:
-        split, number = self._locate(pick.number)
+        split, number = self.locate(pick.number)
         return split.caption_bytes(number)
 
     def _load(self, picks: list[Pick]) -> MicroBatch:
-        places = [self._locate(pick.number) for pick in picks]
+        places = [self.locate(pick.number) for pick in picks]
         keys = [split.key(number) for split, number in places]
         if self._features and picks and (features := self._features.read(keys)):
             with suppress(BadSample):
-                return MicroBatch(keys, features, [split.caption(number) for split, number in places], {})
-        size, pixels, captions, damage = self._recipe.model.image_size, [], [], {}
+                return MicroBatch(picks, keys, features, [split.caption(at) for split, at in places], {})
+        size, pixels, captions, damage, hashes = self._recipe.model.image_size, [], [], {}, []
         for pick, key, (split, number) in zip(picks, keys, places, strict=True):
             try:
                 image, caption = split.image(number), split.caption(number)
             except BadSample as error:
                 damage[key] = str(error)
                 continue
+            if pick.epoch == 0:
+                hashes.append(split.pixel_hash(number, image))
             if not self._features:
                 seed = derive_seed(self._recipe.seed, Purpose.CROP, pick.epoch, pick.position)
                 image = random_crop(image, seed, self._recipe.data)
             pixels.append(to_pixels(image, size))
             captions.append(caption)
         if not captions:
-            return MicroBatch([], torch.zeros(1, size, size, 3, dtype=torch.uint8), [""], damage)
+            return MicroBatch([], [], torch.zeros(1, size, size, 3, dtype=torch.uint8), [""], damage)
+        sound = {key: pick for key, pick in zip(keys, picks, strict=True) if key not in damage}
         return MicroBatch(
-            [key for key in keys if key not in damage], torch.from_numpy(np.stack(pixels)), captions, damage
+            [*sound.values()], [*sound], torch.from_numpy(np.stack(pixels)), captions, damage, hashes
         )

@@ -4,58 +4,61 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain, islice
+from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from medvlfm.data.columns import Chosen, positions
+from medvlfm.data.grids import Grid, grids, lines
 from medvlfm.errors import UserError, some_of
 
-SEPARATORS = ",\t;|"
-MOST_LINES_ABOVE_HEADER = 20
-COLUMN_NAMES = {
-    "ID": {"id", "imageid", "imageclefmedical2025id"},
-    "Caption": {"caption", "captions"},
-    "CUIs": {"cuis", "cui", "concepts"},
-    "PMCID": {"pmcid"},
-}
-
 # A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.
-_FORMULA = re.compile(r"'*[=+\-@]")
+_FORMULA = re.compile(r"'*\s*[=+\-@]")
+
+
+class NoHeader(UserError):
+    """The file is not a table of the kind that was asked for."""
+
+    header: Sequence[str] = ()
 
 
 class Row(NamedTuple):
     line: int
     id: str
     value: str
+    # Those of the optional columns that the table has, by role.
+    more: dict[str, str]
     problem: str | None = None
 
 
-def read_rows(path: Path, column: str) -> Iterator[Row]:
+def read_rows(
+    path: Path, column: str, optional: Sequence[str] = (), chosen: Chosen | None = None
+) -> Iterator[Row]:
     """Every row that is not empty. One that cannot be read with certainty carries its problem."""
-    with _opened(path) as file:
-        yield from _rows_below_header(file, path, column)
+    with ExitStack() as resources:
+        grid, header_line, header = _find_header(grids(path, resources), path, column, chosen or {})
+        places = _places(header, ["ID", column, *optional], chosen or {}, f"{path}, line {header_line}")
+        for line, fields in grid.below(header_line):
+            cells = [_unescape(field.strip()) for field in fields]
+            if any(cells) and cells != header:  # Tables that were joined end to end repeat the header.
+                values = {role: cells[at] if at < len(cells) else "" for role, at in places.items()}
+                more = {role: values[role] for role in optional if role in values}
+                yield Row(
+                    line,
+                    values["ID"],
+                    values[column],
+                    more,
+                    _doubt(cells, header, values["ID"], grid, column),
+                )
 
 
 def read_ids(path: Path) -> list[str]:
     """The ID column of a table, or the lines of a plain list."""
-    with _opened(path) as file:
-        opening = [re.split(f"[{SEPARATORS}]", line) for line in islice(file, MOST_LINES_ABOVE_HEADER + 1)]
-        if not any(_positions(cells, "ID") for cells in opening):
-            file.seek(0)
-            return [line.strip() for line in file if line.strip()]
-    return [row.id for row in _sound(read_rows(path, "ID"), path)]
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
-    if not path.is_file():
-        raise UserError(f"{path} is not a file. Check the path.")
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            yield file
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+        return [row.id for row in _sound(read_rows(path, "ID"), path)]
+    except NoHeader:
+        return [line.strip() for line in lines(path) if line.strip()]
 
 
 def read_column(path: Path, column: str) -> dict[str, str]:
@@ -90,58 +93,58 @@ def _unescape(cell: str) -> str:
     return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
-def _rows_below_header(file: TextIO, path: Path, column: str) -> Iterator[Row]:
-    header_line, separator, header = _find_header(file, path, column)
-    (id_at,), (value_at,) = _positions(header, "ID"), _positions(header, column)
-    reader = csv.reader(file, delimiter=separator, strict=True, skipinitialspace=True)
-    line = header_line + 1
-    try:
-        for fields in reader:
-            cells = [_unescape(field.strip()) for field in fields]
-            if any(cells) and cells != header:  # Tables that were joined end to end repeat the header.
-                padded = cells + [""] * len(header)
-                problem = None
-                if any(cells[len(header) :]):
-                    problem = (
-                        f"the row has too many cells. Put text that holds {separator!r} in double quotes."
-                    )
-                elif not padded[id_at]:
-                    problem = "the row has no ID. Add it, or delete the row."
-                elif len(cells) == 1 and column != "ID":
-                    problem = f"the row has no {separator!r} after its ID. Complete it, or delete the row."
-                yield Row(line, padded[id_at], padded[value_at], problem)
-            line = header_line + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{path}, line {line}: {error}. Close each double quote, and write one inside a cell as two."
-        ) from None
+def _doubt(cells: list[str], header: list[str], name: str, grid: Grid, column: str) -> str | None:
+    if grid.separator and any(cells[len(header) :]):
+        return f"the row has too many cells. Put text that holds {grid.separator!r} in double quotes."
+    if not name:
+        return "the row has no ID. Add it, or delete the row."
+    if grid.separator and len(cells) == 1 and column != "ID":
+        return f"the row has no {grid.separator!r} after its ID. Complete it, or delete the row."
+    return None
 
 
-def _find_header(file: TextIO, path: Path, column: str) -> tuple[int, str, list[str]]:
-    """The first line that, under some separator, names both columns."""
-    seen: list[str] = []
-    for number, text in enumerate(islice(file, MOST_LINES_ABOVE_HEADER + 1), start=1):
-        for separator in SEPARATORS:
-            cells = next(
-                csv.reader([text[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True)
-            )
+def _find_header(
+    readings: list[Grid], path: Path, column: str, chosen: Chosen
+) -> tuple[Grid, int, list[str]]:
+    """The first line that, in some reading, names both columns."""
+    found, seen = [], []
+    for grid in readings:
+        for line, cells in grid.opening:
             header = [cell.strip() for cell in cells]
             while header and not header[-1]:
                 header.pop()
-            ids, values = _positions(header, "ID"), _positions(header, column)
-            if len(ids) == len(values) == 1:
-                return number, separator, header
+            ids, values = positions(header, "ID", chosen), positions(header, column, chosen)
             if ids and values:
-                rivals = ", ".join(header[at] for at in (ids if len(ids) > 1 else values))
-                raise UserError(f"{path}, line {number}: the columns {rivals} mean the same. Keep one.")
-            if not seen and (ids or values):
-                seen = header
-    missing = "ID" if _positions(seen, column) else column
-    found = f"its columns are {', '.join(seen)}" if seen else "no header was found"
-    raise UserError(f"{path} has no {missing} column: {found}. Give it the header ID,{column}.")
+                found.append((grid, line, header))
+                break
+            seen.append((bool(ids or values), len(header), -line, header))
+    if len(sheets := [grid.sheet for grid, *_ in found if grid.sheet]) > 1:
+        raise UserError(f"{path} has such a table on each of the sheets {some_of(sheets)}. Join them in one.")
+    if found:
+        return min(found, key=lambda candidate: candidate[1])
+    known, _, _, header = max(seen, default=(False, 0, 0, []))
+    missing = "ID" if positions(header, column, chosen) else column
+    # Without a known name, the line may be data, which must not reach a log.
+    columns = f"its columns are {some_of(header, 30)}" if known else "no header was found"
+    error = NoHeader(
+        f"{path} has no {chosen.get(missing, missing)} column: {columns}. Give it the header ID,{column}."
+    )
+    error.header = header
+    raise error
 
 
-def _positions(header: list[str], column: str) -> list[int]:
-    return [
-        at for at, name in enumerate(header) if re.sub(r"[\W_]", "", name.lower()) in COLUMN_NAMES[column]
-    ]
+def _places(header: list[str], roles: list[str], chosen: Chosen, origin: str) -> dict[str, int]:
+    places = {}
+    for role in roles:
+        found = positions(header, role, chosen)
+        if len(found) > 1:
+            raise UserError(
+                f"{origin}: the columns {', '.join(header[at] for at in found)} mean the same. Keep one."
+            )
+        if found:
+            places[role] = found[0]
+        elif role in chosen:
+            raise UserError(
+                f"{origin}: no column is named {chosen[role]}. Choose from: {some_of(header, 30)}."
+            )
+    return places

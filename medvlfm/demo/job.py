@@ -16,7 +16,7 @@ from medvlfm.data.prepare import prepare
 from medvlfm.data.shards import INDEX_NAME
 from medvlfm.demo.phantoms import write_phantoms
 from medvlfm.errors import UserError
-from medvlfm.evaluation.jobs import Evaluation
+from medvlfm.evaluation.evaluate import Evaluation
 from medvlfm.evaluation.pairs import Pairs
 from medvlfm.evaluation.scores import Scores
 from medvlfm.evaluation.scoring import Evaluator

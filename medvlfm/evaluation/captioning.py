@@ -1,63 +1,44 @@
 """Captions a list of images, shared out over the ranks."""
 
-import math
-from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
 
-import numpy as np
-import torch
-
-from medvlfm.console import progress
-from medvlfm.data.images import to_pixels
+from medvlfm.checkpoints.store import Checkpoint
+from medvlfm.config.kde import AnyRecipe
 from medvlfm.data.inputs import Input, ShardInput
 from medvlfm.data.shards import Damage, Split
-from medvlfm.data.workers import prefetch
 from medvlfm.errors import BadSample
-from medvlfm.evaluation.journal import Journal
+from medvlfm.evaluation.batches import own_batches
 from medvlfm.evaluation.pairs import Pairs
-from medvlfm.inference import Captioner
+from medvlfm.inference.caption import Caption
+from medvlfm.inference.captioner import Captioner
+from medvlfm.runtime.device import Execution
 from medvlfm.runtime.ranks import Ranks
 
 
-class _Batch(NamedTuple):
-    pixels: torch.Tensor | None
-    numbers: list[int]
-    problems: dict[int, str]
-
-
-def _load(size: int, inputs: Sequence[Input], wanted: Sequence[int]) -> _Batch:
-    pixels, numbers, problems = [], [], {}
-    for number in wanted:
-        try:
-            pixels.append(to_pixels(inputs[number].load(), size))
-            numbers.append(number)
-        except BadSample as error:
-            problems[number] = str(error)
-    return _Batch(torch.from_numpy(np.stack(pixels)) if pixels else None, numbers, problems)
-
-
 def caption_inputs(
-    captioner: Captioner, inputs: Sequence[Input], ranks: Ranks, journal: Journal | None = None
-) -> tuple[dict[int, str], dict[int, str]]:
-    """On every rank: the captions, and a message for each unreadable image, by their inputs' numbers."""
-    known = journal.captions if journal else {}
-    # Rounding depends on an image's neighbours in its batch, so batches must not depend on the ranks.
-    batches = np.array_split(range(len(inputs)), math.ceil(len(inputs) / captioner.execution.caption_batch))
-    waiting = [batch.tolist() for batch in batches if any(number not in known for number in batch.tolist())]
-    share = waiting[ranks.rank :: ranks.size]
-    load = partial(_load, captioner.recipe.model.image_size, inputs)
-    captions: dict[int, str] = {}
+    captioner: Captioner,
+    inputs: Sequence[Input],
+    ranks: Ranks,
+    *,
+    details: bool = False,
+    known: Mapping[int, Caption] | None = None,
+    on_batch: Callable[[dict[int, Caption]], object] = lambda _: None,
+) -> tuple[dict[int, Caption], dict[int, str]]:
+    """On every rank: the captions, and a message for each unreadable image, by their inputs' numbers.
+
+    `on_batch` gets this rank's captions that were not `known`.
+    """
+    known, size = dict(known or {}), captioner.recipe.model.image_size
+    captions: dict[int, Caption] = {}
     problems: dict[int, str] = {}
-    with captioner.in_step_with(ranks), progress("Captioning", sum(map(len, share))) as advance:
-        for batch in ranks.until_stopped(prefetch(load, share, captioner.execution.workers)):
+    with captioner.in_step_with(ranks):
+        for batch in own_batches(inputs, size, captioner.execution, ranks, "Captioning", known):
             if batch.pixels is not None:
-                made = dict(zip(batch.numbers, captioner.caption_pixels(batch.pixels), strict=True))
-                captions |= made
-                if journal:
-                    journal.add(made.items())
-            problems |= batch.problems
-            advance(len(batch.numbers) + len(batch.problems))
+                made = zip(batch.numbers, captioner.caption_pixels(batch.pixels, details), strict=True)
+                on_batch(new := {number: caption for number, caption in made if number not in known})
+                captions |= new
+            problems |= {number: why for number, why in batch.problems.items() if number not in known}
     ranks.check_stop()
     everyone = ranks.gather((captions, problems))
     captions = known | {number: text for made, _ in everyone for number, text in made.items()}
@@ -67,7 +48,7 @@ def caption_inputs(
 
 
 def split_pairs(
-    split: Split, captions: dict[int, str], problems: dict[int, str], ranks: Ranks
+    split: Split, captions: dict[int, Caption], problems: dict[int, str], ranks: Ranks
 ) -> tuple[Pairs, Damage]:
     """The sound samples with their captions, and the bad ones."""
 
@@ -84,5 +65,13 @@ def split_pairs(
 
     labels, bad = ranks.on_first(read)
     ids, references = zip(*labels.values(), strict=True)
-    pairs = Pairs(ids, [captions[at] for at in labels], references, [ShardInput(split, at) for at in labels])
+    pairs = Pairs(
+        ids, [captions[at].text for at in labels], references, [ShardInput(split, at) for at in labels]
+    )
     return pairs, {split.key(number): why for number, why in bad.items()}
+
+
+def made_by(checkpoint: Checkpoint, recipe: AnyRecipe, execution: Execution) -> list[object]:
+    """All that decides a model's captions, besides the images."""
+    settings = recipe.model_dump(mode="json", exclude={"runtime"})
+    return [checkpoint.identity, settings, version("medvlfm"), execution.device.type, str(execution.dtype)]

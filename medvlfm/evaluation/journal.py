@@ -1,37 +1,37 @@
-"""Keeps an evaluation's captions as they are made, so that the same command continues."""
+"""Keeps captions as they are made, so that the same command continues."""
 
 import json
-import os
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from medvlfm.cache import cache_folder
-from medvlfm.checkpoints.run import Run
+from medvlfm.inference.caption import Caption
 from medvlfm.runtime.ranks import Ranks
 
 
-def evaluation_folder(run: Run, name: str) -> Path:
-    """In the run, or in the cache if the run is someone else's."""
-    home = run.evaluations_path
-    writable = os.access(home if home.exists() else run.folder, os.W_OK)
-    return (home if writable else cache_folder("evaluations")) / name
-
-
 class Journal:
-    """Captions by their image's number. All ranks must open it."""
+    """Captions by their image's number. On disk they go by its key. All ranks must open it."""
 
-    def __init__(self, folder: Path, ranks: Ranks) -> None:
-        self._path = folder / f".captions-{ranks.rank}.jsonl"
-        seen: dict[int, str] = {}
+    def __init__(self, folder: Path, keys: Sequence[str], ranks: Ranks) -> None:
+        self._path, self._keys = folder / f".captions-{ranks.rank}.jsonl", keys
+        seen: dict[str, Caption] = {}
         with ranks.together():
             folder.mkdir(parents=True, exist_ok=True)
             for path in folder.glob(".captions-*.jsonl") if ranks.local_rank == 0 else ():
                 for line in path.read_bytes().splitlines():
                     with suppress(ValueError):  # A killed job may leave half a line.
-                        seen.update(json.loads(line))
-        self.captions = {number: text for share in ranks.gather(seen) for number, text in share.items()}
+                        seen |= {key: Caption(*fields) for key, fields in json.loads(line)}
+        known = {key: caption for share in ranks.gather(seen) for key, caption in share.items()}
+        self.stored = known.keys()
+        self.captions = {number: known[key] for number, key in enumerate(keys) if key in known}
 
-    def add(self, captions: Iterable[tuple[int, str]]) -> None:
+    def add(self, captions: Mapping[int, Caption]) -> None:
         with self._path.open("a", encoding="utf-8") as file:
-            file.write("\n" + json.dumps(list(captions)))
+            file.write(
+                "\n" + json.dumps([(self._keys[number], caption) for number, caption in captions.items()])
+            )
+
+
+def unfinished_mark(table: Path) -> Path:
+    """The folder of a table's journal, which lies beside the table until that is whole."""
+    return table.with_name(f"{table.name}.unfinished")

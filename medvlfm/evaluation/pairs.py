@@ -22,6 +22,9 @@ class Pairs:
     references: Sequence[str]
     images: Sequence[Input] = ()
 
+    def only(self, rows: Sequence[int]) -> "Pairs":
+        return Pairs(*([side[at] for at in rows] if side else () for side in vars(self).values()))
+
 
 @dataclass(frozen=True)
 class Rival:
@@ -49,16 +52,30 @@ def read_rival(name: str | None, ids: Iterable[str], origin: str) -> Rival | Non
 
 
 def read_pairs(predictions: Path, references: Path, images: str | Path | None = None) -> Pairs:
+    expected = read_captions(references)
+    return match_pairs(read_captions(predictions), expected, str(predictions), str(references), images)
+
+
+def match_pairs(
+    predicted: Mapping[str, str],
+    expected: Mapping[str, str],
+    name: str,
+    origin: str,
+    images: str | Path | None,
+) -> Pairs:
     """In the references' order."""
-    expected = _read_captions(references)
     ids = list(expected)
-    candidates = captions_for(predictions, ids, str(references))
+    candidates = _in_order(predicted, name, ids, origin)
     return Pairs(ids, candidates, list(expected.values()), _images_for(images, ids) if images else ())
 
 
 def captions_for(predictions: Path, ids: Iterable[str], origin: str) -> list[str]:
     """The table's captions in the order of `ids`, which it must match one to one."""
-    predicted, wanted = _read_captions(predictions), bare_ids(ids)
+    return _in_order(read_captions(predictions), str(predictions), ids, origin)
+
+
+def _in_order(predicted: Mapping[str, str], predictions: str, ids: Iterable[str], origin: str) -> list[str]:
+    wanted = bare_ids(ids)
     faults = []
     if absent := [name for name in wanted if name not in predicted]:
         faults.append(f"lacks {some_of(absent)}")
@@ -76,7 +93,7 @@ def bare_ids(ids: Iterable[str]) -> list[str]:
     return bare if len(set(bare)) == len(set(given)) else given
 
 
-def _read_captions(path: Path) -> dict[str, str]:
+def read_captions(path: Path) -> dict[str, str]:
     if not (captions := read_column(path, "Caption")):
         raise UserError(f"{path} has a header but no rows. Add the captions.")
     return dict(zip(bare_ids(captions), captions.values(), strict=True))

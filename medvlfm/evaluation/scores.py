@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from medvlfm.errors import SharedError
 from medvlfm.evaluation.bootstrap import Measure, interval, p_value, replicates
 
 
@@ -31,6 +32,11 @@ class Scores:
     @cached_property
     def _replicates(self) -> dict[str, np.ndarray]:
         return replicates(self.measures) if len(self.ids) > 1 else {}
+
+    def check(self) -> None:
+        """A script must not take a result without a metric that it asked for as a success."""
+        if self.failed:
+            raise SharedError("\n".join(f"{name}: {self.missing[name]}" for name in self.failed))
 
     def summary(self) -> dict[str, Any]:
         summary = {

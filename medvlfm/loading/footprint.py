@@ -1,14 +1,16 @@
 """Estimates a model's memory on each device, and its traffic, from the sizes of its real modules."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any, Self
+from functools import cache, lru_cache
+from typing import Any
 
 import torch
 from torch import nn
 
 from medvlfm.config import Recipe
+from medvlfm.config.kde import AnyRecipe, KdeRecipe
 from medvlfm.loading.model import build_outline
 from medvlfm.models.language import key_value_shape
 from medvlfm.runtime.blocks import repeated_blocks, size_of
@@ -45,36 +47,28 @@ class Layout:
     checkpointing: bool
 
 
-@dataclass(frozen=True)
-class Footprint:
-    recipe: Recipe
-    model: Any
-    element: int
-    parts: list[Part]
+def _parts(modules: dict[str, nn.Module]) -> list[Part]:
+    parts = []
+    for name, module in modules.items():
+        trainable = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+        parts.append(Part(name, trainable, size_of(module) - trainable))
+    return [part for part in parts if part.trainable or part.frozen]
 
-    @classmethod
-    def of(cls, recipe: Recipe, dtype: torch.dtype) -> Self:
-        model = build_outline(recipe, dtype)
-        llm = model.llm
-        embeddings = nn.ParameterList(llm.embedding_weights().values())
-        modules = {f"tower {number}": tower for number, tower in enumerate(model.towers)} | {
-            "norms": model.fusion,
-            "Q-Former": model.qformer,
-            "adapters": llm.adapters,
-            "prefix tuning": llm.prefix_tuning or nn.Identity(),
-            "embeddings": embeddings,
-        }
-        parts = []
-        for name, module in modules.items():
-            trainable = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
-            parts.append(Part(name, trainable, size_of(module) - trainable))
-        parts.append(Part("language model", 0, size_of(llm.network) - size_of(embeddings)))
-        return cls(recipe, model, dtype.itemsize, [part for part in parts if part.trainable or part.frozen])
 
-    @cached_property
-    def _blocks(self) -> dict[nn.Module, Any]:
-        """Found once, because a plan tries many batch sizes."""
-        return {part: repeated_blocks(part) for part in (*self.model.towers, self.model.llm.network)}
+class Footprint(ABC):
+    def __init__(self, recipe: AnyRecipe, dtype: torch.dtype) -> None:
+        self.recipe, self.element = recipe, dtype.itemsize
+        self.model: Any = build_outline(recipe, dtype)
+        self.parts = _parts({f"tower {number}": tower for number, tower in enumerate(self.model.towers)})
+        # The weights that a placement may spread over the ranks, and those of them in use at a time.
+        self.shardable = self._live = 0
+        self._blocks = cache(repeated_blocks)  # A plan tries many batch sizes.
+
+    @staticmethod
+    def of(recipe: AnyRecipe, dtype: torch.dtype) -> "Footprint":
+        if isinstance(recipe, KdeRecipe):
+            return _ClassifierFootprint(recipe, dtype)
+        return _CaptionerFootprint(recipe, dtype)
 
     @property
     def trainable(self) -> int:
@@ -84,10 +78,6 @@ class Footprint:
     def frozen(self) -> int:
         return sum(part.frozen for part in self.parts)
 
-    @property
-    def shardable(self) -> int:
-        return self.parts[-1].frozen
-
     def training_bytes(self, layout: Layout, micro_batch: int) -> dict[str, float]:
         return self._resident(layout, training=True) | {
             # The gathered weights, the model's copy, their gradient, and that in fp32 for the reduction.
@@ -96,14 +86,9 @@ class Footprint:
         }
 
     def captioning_bytes(self, layout: Layout, images: int, *, training: bool) -> dict[str, float]:
-        decode, llm = self.recipe.decode, self.model.llm
-        heads, width = key_value_shape(llm.network.config)
-        slots = llm.context + decode.beams * decode.max_new_tokens
-        cache = 2 * len(self._blocks[llm.network]) * heads * width * slots * self.element
-        scores = 4 * decode.beams * len(llm.head_weight) * FP32
         return self._resident(layout, training=training) | {
             "gathered weights": self.trainable * self.element * (2 if training else 1),
-            "activations": images * (cache + max(scores, self._tower_workspace())),
+            "activations": images * self._captioning_an_image(),
         }
 
     def traffic_bytes(self, layout: Layout, accumulation: int) -> float:
@@ -112,7 +97,7 @@ class Footprint:
         return accumulation * (self.trainable * (self.element + FP32) + frozen) * (1 - 1 / layout.ranks)
 
     def _resident(self, layout: Layout, *, training: bool) -> dict[str, float]:
-        live = LIVE_BLOCKS * size_of(self._blocks[self.model.llm.network][0])
+        live = self._live
         language = {"whole": self.shardable, "sharded": self.shardable / layout.ranks + live, "offload": live}
         # A rank's slice of the weights; in fp32, their master copy, gradient sum and Adam's two moments.
         state = self.trainable * (self.element + 4 * FP32) / layout.ranks
@@ -126,10 +111,63 @@ class Footprint:
     def _fp8_bytes(self, training: bool) -> int:
         """Gradients pass through the language model, which takes a second, transposed copy."""
         return sum(
-            size_of(self._blocks[part]) * (2 if training and key == "model.llm" else 1)
+            size_of(self._blocks(part)) * (2 if training and key == "model.llm" else 1)
             for key, part in self.model.frozen_parts().items()
             if self.recipe.model.parts[key].fp8
         )
+
+    @abstractmethod
+    def _activations(self, layout: Layout, samples: int) -> float: ...
+
+    @abstractmethod
+    def _captioning_an_image(self) -> float: ...
+
+
+class _ClassifierFootprint(Footprint):
+    def __init__(self, recipe: KdeRecipe, dtype: torch.dtype) -> None:
+        super().__init__(recipe, dtype)
+        self.parts += _parts({"head": self.model.head})
+        # Convolutions have no tokens to count, so one image goes through the outline.
+        self._outputs: list[int] = []
+        for module in self.model.towers.to(dtype).modules():
+            if hasattr(module, "weight"):
+                module.register_forward_hook(lambda _m, _inputs, output: self._outputs.append(output.nbytes))
+        size = recipe.model.image_size
+        self.model.features(torch.empty(1, size, size, 3, device="meta"))
+
+    def _activations(self, layout: Layout, samples: int) -> float:
+        kept = 2 * sum(self._outputs) if self.recipe.model.towers_train else 0
+        return samples * max(kept, self._captioning_an_image())
+
+    def _captioning_an_image(self) -> float:
+        return 4 * max(self._outputs)
+
+
+class _CaptionerFootprint(Footprint):
+    recipe: Recipe
+
+    def __init__(self, recipe: Recipe, dtype: torch.dtype) -> None:
+        super().__init__(recipe, dtype)
+        llm = self.model.llm
+        embeddings = nn.ParameterList(llm.embedding_weights().values())
+        self.shardable = size_of(llm.network) - size_of(embeddings)
+        self._live = LIVE_BLOCKS * size_of(self._blocks(llm.network)[0])
+        added = {
+            "norms": self.model.fusion,
+            "Q-Former": self.model.qformer,
+            "adapters": llm.adapters,
+            "prefix tuning": llm.prefix_tuning or nn.Identity(),
+            "embeddings": embeddings,
+        }
+        self.parts += [*_parts(added), Part("language model", 0, self.shardable)]
+
+    def _captioning_an_image(self) -> float:
+        decode, llm = self.recipe.decode, self.model.llm
+        draws = decode.strategy == "consensus" or not decode.neighbours
+        rows, (heads, width) = decode.beams + draws * decode.samples, key_value_shape(llm.network.config)
+        slots = llm.context + rows * decode.max_new_tokens
+        keys_and_values = 2 * len(self._blocks(llm.network)) * heads * width * slots * self.element
+        return keys_and_values + max(4 * rows * len(llm.head_weight) * FP32, self._tower_workspace())
 
     def _tower_workspace(self) -> int:
         return (
@@ -141,9 +179,11 @@ class Footprint:
         # Three deviations above the mean length of a batch.
         usual = samples * CAPTION_MEAN + 3 * CAPTION_DEVIATION * math.sqrt(samples)
         text = min(usual + samples * len(self.recipe.data.prompt) / 3, samples * self.recipe.data.max_tokens)
+        drawn = self.recipe.reward.samples if self.recipe.reward.metrics else 0
+        text += samples * drawn * self.recipe.decode.max_new_tokens
 
         def kept(network: nn.Module, width: int) -> float:
-            blocks = self._blocks[network]
+            blocks = self._blocks(network)
             if layout.checkpointing:
                 return 2 * len(blocks) * width + _values_a_token(blocks[0])
             return _values_a_token(blocks)
@@ -153,6 +193,6 @@ class Footprint:
         an_image = patches * 2 * (model.fusion.width + crossings * self.recipe.model.qformer.width)
         an_image += queries * _values_a_token(model.qformer.blocks)
         an_image += sum(t.output_shape[0] * kept(t, t.output_shape[1]) for t in model.towers if t.trains)
-        language = (samples * queries + text) * kept(model.llm.network, model.llm.width)
+        language = (samples * (1 + drawn) * queries + text) * kept(model.llm.network, model.llm.width)
         logits = text * len(model.llm.head_weight) * 3 * FP32
         return max((samples * an_image + language) * self.element + logits, samples * self._tower_workspace())

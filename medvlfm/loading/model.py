@@ -7,29 +7,37 @@ from itertools import chain
 import torch
 from torch import nn
 
-from medvlfm.config import Recipe, TowerConfig
+from medvlfm.config import Recipe
+from medvlfm.config.kde import AnyRecipe, KdeRecipe
 from medvlfm.loading.language import load_network
 from medvlfm.loading.sources import Source
 from medvlfm.loading.towers import loader
 from medvlfm.loading.transformers_models import fetch_network
 from medvlfm.loading.vocabularies import borrowed_vocabulary, most_rows, pretrained_vocabulary
 from medvlfm.loading.weights import explaining_failure, randomise
+from medvlfm.models.base import Model
 from medvlfm.models.captioner import CaptionModel
+from medvlfm.models.classifier import Classifier
 from medvlfm.models.language import LanguageModel
 from medvlfm.models.qformer import QFormer
 from medvlfm.models.vision import CLIP_MEAN, CLIP_STD, Fusion, Tower
 from medvlfm.models.vocabulary import Vocabulary
+from medvlfm.retrieval.groups import group_names
 from medvlfm.runtime.blocks import stacks
 from medvlfm.runtime.device import Execution
 from medvlfm.runtime.sharding import gather_on_use, whole
 
+META = torch.device("meta")
 
-def fetch_parts(recipe: Recipe, *, new_run: bool) -> None:
+
+def fetch_parts(recipe: AnyRecipe, *, new_run: bool) -> None:
     """Makes sure that every file is at hand, so that none is found missing after an hour of loading."""
-    config = recipe.model
-    for number, tower in enumerate(config.towers):
+    for number, tower in enumerate(recipe.model.towers):
         with explaining_failure(f"model.towers.{number}", tower.name):
             loader(tower).fetch(tower)
+    if isinstance(recipe, KdeRecipe):
+        return
+    config = recipe.model
     with explaining_failure("model.llm", config.llm.name):
         fetch_network(config.llm)
     if config.llm.learn_vocabulary is None:
@@ -47,11 +55,7 @@ def build_model(recipe: Recipe, vocabulary: Vocabulary, execution: Execution) ->
     """Frozen weights come in the execution's precision, and new ones in fp32, alike on every rank."""
     config = recipe.model
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(recipe.seed)
-        towers = []
-        for number, part in enumerate(config.towers):
-            with explaining_failure(f"model.towers.{number}", part.name):
-                towers.append(_build_tower(part, recipe.seed + 1 + number, execution))
+        towers = _build_towers(recipe, execution)
         with explaining_failure("model.llm", config.llm.name):
             network = load_network(recipe, vocabulary, execution).to(execution.device)
         # Again, because how many numbers the libraries drew depends on their version and the precision.
@@ -68,31 +72,45 @@ def build_model(recipe: Recipe, vocabulary: Vocabulary, execution: Execution) ->
     return model
 
 
-def _build_tower(config: TowerConfig, seed: int, execution: Execution) -> Tower:
-    # A tower that trains starts its master weights from all the digits of its checkpoint.
-    tower = loader(config).load(config, torch.float32 if config.lr_scale else execution.dtype)
-    if config.weights == "random":
-        randomise(tower, seed)
-    tower.to(execution.device).measure_output()
-    tower.compute_in(execution.dtype)
-    return tower.requires_grad_(config.lr_scale > 0)
+def build_classifier(recipe: KdeRecipe, execution: Execution) -> Classifier:
+    with torch.random.fork_rng(devices=[]):
+        model = Classifier(_build_towers(recipe, execution), len(group_names(recipe.model.groups)))
+    return model.to(execution.device)
 
 
-def build_outline(recipe: Recipe, dtype: torch.dtype) -> CaptionModel:
+def _build_towers(recipe: AnyRecipe, execution: Execution) -> list[Tower]:
+    torch.default_generator.manual_seed(recipe.seed)
+    towers = []
+    for number, config in enumerate(recipe.model.towers):
+        with explaining_failure(f"model.towers.{number}", config.name):
+            load = loader(config).load_pooled if isinstance(recipe, KdeRecipe) else loader(config).load
+            # A tower that trains starts its master weights from all the digits of its checkpoint.
+            tower = load(config, torch.float32 if config.lr_scale else execution.dtype)
+            if config.weights == "random":
+                randomise(tower, recipe.seed + 1 + number)
+            tower.to(execution.device).measure_output()
+            tower.compute_in(execution.dtype)
+        towers.append(tower.requires_grad_(config.lr_scale > 0))
+    return towers
+
+
+def build_outline(recipe: AnyRecipe, dtype: torch.dtype) -> Model:
     """The same modules without storage, which needs no weights or tokenizer."""
-    config, no_weights = recipe.model, {"weights": "random"}
-    towers = [
-        tower.model_copy(update=no_weights | {"mean": CLIP_MEAN, "std": CLIP_STD}) for tower in config.towers
-    ]
-    shapes = config.model_copy(update={"towers": towers, "llm": config.llm.model_copy(update=no_weights)})
+    no_weights, execution = {"weights": "random"}, Execution(META, dtype, "sdpa", compile=False, workers=0)
+    unloaded = no_weights | {"mean": CLIP_MEAN, "std": CLIP_STD}
+    towers = {"towers": [tower.model_copy(update=unloaded) for tower in recipe.model.towers]}
+    if isinstance(recipe, KdeRecipe):
+        classifier = recipe.model.model_copy(update=towers)
+        with META:
+            return build_classifier(recipe.model_copy(update={"model": classifier}), execution)
+    shapes = recipe.model.model_copy(update={**towers, "llm": recipe.model.llm.model_copy(update=no_weights)})
     data = recipe.data.model_copy(update={"prompt": ""})
     vocabulary = replace(Vocabulary.learn([], 257), rows=most_rows(shapes.llm))
-    with torch.device("meta") as device:
-        execution = Execution(device, dtype, "sdpa", compile=False, workers=0)
+    with META:
         return build_model(recipe.model_copy(update={"model": shapes, "data": data}), vocabulary, execution)
 
 
-def frozen_identity(model: CaptionModel) -> dict[str, str]:
+def frozen_identity(model: Model) -> dict[str, str]:
     return {key: _fingerprint(part) for key, part in model.frozen_parts().items()}
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from medvlfm.config import Recipe
+from medvlfm.config.kde import AnyRecipe
 from medvlfm.errors import UserError
 from medvlfm.loading.footprint import Footprint, Layout
 from medvlfm.runtime.device import Execution, device_memory, plan_execution
@@ -71,7 +71,7 @@ class Plan:
         if other.fits:
             host = footprint.shardable * footprint.element / ranks / GIB
             remedies.append(f"set runtime.placement=offload, which takes {host:.0f} GiB of CPU memory a GPU")
-        return [*remedies, "choose a smaller model.llm"]
+        return [*remedies, f"choose a smaller model.{'llm' if footprint.shardable else 'towers'}"]
 
 
 def make_plan(
@@ -79,7 +79,7 @@ def make_plan(
 ) -> Plan:
     """The fastest layout that the recipe allows and that fits, or else the most frugal one."""
     runtime = footprint.recipe.runtime
-    placement = placement or runtime.placement
+    placement = (placement or runtime.placement) if footprint.shardable else "whole"
     automatic = ["whole", "sharded"] if ranks > 1 else ["whole"]
     whole_checkpointing = [False, True] if runtime.checkpointing is None else [runtime.checkpointing]
     plans = [
@@ -105,7 +105,7 @@ def _evaluate(footprint: Footprint, layout: Layout, memory: float, training: boo
     return Plan(footprint, layout, memory, training, micro_batch, caption_batch)
 
 
-def place(recipe: Recipe, ranks: Ranks, *, training: bool) -> Execution:
+def place(recipe: AnyRecipe, ranks: Ranks, *, training: bool) -> Execution:
     """How this job runs. The smallest device decides for all. A placement that the user names is tried."""
     with ranks.together():
         execution = plan_execution(recipe.runtime, ranks)

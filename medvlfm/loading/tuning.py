@@ -4,9 +4,9 @@ import torch
 from torch import nn
 from transformers.activations import NewGELUActivation
 
-from medvlfm.config import Recipe
+from medvlfm.config.kde import AnyRecipe
 from medvlfm.errors import UserError
-from medvlfm.models.captioner import CaptionModel
+from medvlfm.models.base import Model
 from medvlfm.runtime.blocks import repeated_blocks, size_of
 from medvlfm.runtime.device import Execution
 from medvlfm.runtime.frozen import can_pack, replace_products
@@ -15,10 +15,10 @@ from medvlfm.runtime.frozen import can_pack, replace_products
 MOST_PACKED_WEIGHTS = 400_000_000
 
 
-def tune(model: CaptionModel, recipe: Recipe, execution: Execution, *, training: bool) -> None:
+def tune(model: Model, recipe: AnyRecipe, execution: Execution, *, training: bool) -> None:
     """Only `fp8` changes more than rounding."""
     for key, part in model.frozen_parts().items():
-        blocks, is_llm, fp8 = repeated_blocks(part), part is model.llm.network, recipe.model.parts[key].fp8
+        blocks, is_llm, fp8 = repeated_blocks(part), key == "model.llm", recipe.model.parts[key].fp8
         if is_llm and execution.sharded:
             if fp8:
                 raise UserError("model.llm.fp8 needs a language model that is whole. Set it to false.")

@@ -62,19 +62,19 @@ class BertScore(NeuralScorer):
     def inputs(self, corpus: Corpus, rows: list[int]) -> object:
         return [super().inputs(corpus, rows), corpus.references_digest if self.protocol.idf else None]
 
-    def weighing(self, corpus: Corpus, encode: Callable[[Sequence[str]], list[Any]]) -> Weigh:
+    def weighing(self, references: Sequence[str], encode: Callable[[Sequence[str]], list[Any]]) -> Weigh:
         if not self.protocol.idf:
             return lambda _text, encoding: [1.0] * len(encoding)
-        documents = Counter(token for encoding in encode(corpus.references) for token in set(encoding.ids))
+        documents = Counter(token for encoding in encode(references) for token in set(encoding.ids))
         return lambda _text, encoding: [
-            math.log((len(corpus) + 1) / (documents[token] + 1)) for token in encoding.ids
+            math.log((len(references) + 1) / (documents[token] + 1)) for token in encoding.ids
         ]
 
-    def load(self, corpus: Corpus) -> ScoreRows:
+    def load(self, references: Sequence[str]) -> ScoreRows:
         from medvlfm.metrics.networks import TokenEncoder
 
         encoder = TokenEncoder(self.source, self.layer, self.ranks)
-        weigh = self.weighing(corpus, encoder.encode)
+        weigh = self.weighing(references, encoder.encode)
 
         def side(texts: list[str], cached: bool) -> list[tuple[np.ndarray, np.ndarray]]:
             embed = partial(encoder.embed, encodings := encoder.encode(texts))
@@ -88,7 +88,7 @@ class BertScore(NeuralScorer):
             )
             return list(zip(pieces, weights, strict=True))
 
-        def score(rows: list[int]) -> np.ndarray:
+        def score(corpus: Corpus, rows: list[int]) -> np.ndarray:
             candidates = side([corpus.candidates[at] for at in rows], cached=False)
             references = side([corpus.references[at] for at in rows], cached=True)
             return np.array(

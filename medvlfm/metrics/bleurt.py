@@ -1,5 +1,6 @@
 """BLEURT-20 and its fine-tunes, which are RemBERT with one regression output."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -36,7 +37,7 @@ class Bleurt(NeuralScorer):
     def order(self, corpus: Corpus, row: int) -> int:
         return len(corpus.references[row]) + len(corpus.candidates[row])
 
-    def load(self, corpus: Corpus) -> ScoreRows:
+    def load(self, references: Sequence[str]) -> ScoreRows:
         from sentencepiece import SentencePieceProcessor
         from transformers import RemBertConfig, RemBertForSequenceClassification
 
@@ -58,7 +59,7 @@ class Bleurt(NeuralScorer):
             tokens = tokens.masked_fill(tokens < 0, separator)
             return network.model(tokens, attention_mask=mask, token_type_ids=is_candidate).logits[:, 0]
 
-        def score(rows: list[int]) -> np.ndarray:
+        def score(corpus: Corpus, rows: list[int]) -> np.ndarray:
             pairs = (truncate(*pieces.encode([corpus.references[at], corpus.candidates[at]])) for at in rows)
             # -1 stands for the first separator, since a text may spell one too.
             texts = [[opening, *reference, -1, *candidate, separator] for reference, candidate in pairs]

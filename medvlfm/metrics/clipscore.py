@@ -1,6 +1,7 @@
 """CLIPScore and RefCLIPScore, with the text and image preparation of OpenAI's CLIP."""
 
 import html
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
@@ -18,13 +19,14 @@ class ClipScore(NeuralScorer):
     formulas: ClassVar = {"clipscore": mean_of(0), "refclipscore": mean_of(1)}
     needs_images = True
     official = "openai/clip-vit-base-patch32"
+    _fingerprints: Sequence[str] = ()
 
     def inputs(self, corpus: Corpus, rows: list[int]) -> object:
         # Kept for `score`, which gets the same rows next: a fingerprint reads the whole file.
         self._fingerprints = [corpus.images[at].fingerprint() for at in rows]
         return [super().inputs(corpus, rows), self._fingerprints]
 
-    def load(self, corpus: Corpus) -> ScoreRows:
+    def load(self, references: Sequence[str]) -> ScoreRows:
         from ftfy import fix_text
         from torchvision import transforms
         from transformers import AutoTokenizer, CLIPConfig, CLIPModel
@@ -65,7 +67,7 @@ class ClipScore(NeuralScorer):
                 ]
             return unit(np.concatenate(vectors))
 
-        def score(rows: list[int]) -> np.ndarray:
+        def score(corpus: Corpus, rows: list[int]) -> np.ndarray:
             texts, files = [corpus.references[at] for at in rows], [corpus.images[at] for at in rows]
             references = self.remember(["texts", texts], lambda: embed_texts(texts))
             images = self.remember(["images", self._fingerprints], lambda: embed_images(files))

@@ -42,7 +42,7 @@ class MedBertScore(BertScore):
     def inputs(self, corpus: Corpus, rows: list[int]) -> object:
         return [super().inputs(corpus, rows), stamps([self.pack, *sorted(self.pack.rglob("*"))])]
 
-    def weighing(self, corpus: Corpus, encode: Callable[[Sequence[str]], list[Any]]) -> Weigh:
+    def weighing(self, references: Sequence[str], encode: Callable[[Sequence[str]], list[Any]]) -> Weigh:
         os.environ.setdefault("MEDCAT_DISABLE_VERSION_CHECK", "true")  # It would call the internet.
         from medcat.cat import CAT
 

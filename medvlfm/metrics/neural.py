@@ -20,7 +20,7 @@ from medvlfm.metrics.scorer import Corpus, Scorer
 # A part is what a rank takes and an interruption loses. Larger ones have less padding.
 PARTS, SMALLEST_PART, LARGEST_PART = 32, 100, 512
 
-ScoreRows = Callable[[list[int]], np.ndarray]
+ScoreRows = Callable[[Corpus, list[int]], np.ndarray]
 
 
 def local_or_hub(name: str) -> str:
@@ -38,6 +38,8 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 
 
 class NeuralScorer(Scorer):
+    _caches = True
+
     @property
     @abstractmethod
     def official(self) -> str:
@@ -67,6 +69,8 @@ class NeuralScorer(Scorer):
 
     def remember(self, key: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """Cached for this model's files."""
+        if not self._caches:
+            return compute()
         return load(remember([self._identity, key], lambda: save({"values": compute()})))["values"]
 
     def order(self, corpus: Corpus, row: int) -> int:
@@ -83,11 +87,15 @@ class NeuralScorer(Scorer):
         return [(corpus.candidates[at], corpus.references[at], corpus.both_empty[at]) for at in rows]
 
     def measure(self, corpus: Corpus, parts: Sequence[list[int]]) -> Iterator[np.ndarray]:
-        loaded = cache(lambda: self.load(corpus))  # Only this frame holds the model.
+        loaded = cache(lambda: self.load(corpus.references))  # Only this frame holds the model.
         for rows in parts:
             key = [list(self.formulas), self.method, self.inputs(corpus, rows)]
-            yield self.remember(key, lambda rows=rows: loaded()(rows))  # type: ignore[misc]
+            yield self.remember(key, lambda rows=rows: loaded()(corpus, rows))  # type: ignore[misc]
+
+    def standing_by(self, background: Sequence[str]) -> Callable[[Corpus], np.ndarray]:
+        score, self._caches = self.load(background), False  # These batches never come again.
+        return lambda corpus: score(corpus, list(range(len(corpus))))
 
     @abstractmethod
-    def load(self, corpus: Corpus) -> ScoreRows:
+    def load(self, references: Sequence[str]) -> ScoreRows:
         """Loads the model, and returns the function that measures one part with it."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from medvlfm.errors import UserError, suggest
 from medvlfm.metrics.bertscore import BertScore
+from medvlfm.metrics.bleu import Bleu
 from medvlfm.metrics.bleurt import Bleurt, ClinicalBleurt
+from medvlfm.metrics.cider import Cider
 from medvlfm.metrics.clipscore import ClipScore
-from medvlfm.metrics.coco import Bleu, Cider
 from medvlfm.metrics.medbertscore import MedBertScore
 from medvlfm.metrics.meteor import Meteor
 from medvlfm.metrics.neural import NeuralScorer

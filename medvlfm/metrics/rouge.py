@@ -7,7 +7,8 @@ from typing import ClassVar
 import numpy as np
 from rouge_score.tokenize import tokenize
 
-from medvlfm.metrics.scorer import Corpus, Scorer, mean_of
+from medvlfm.metrics.overlap import overlap
+from medvlfm.metrics.scorer import Answer, Corpus, Question, Scorer, mean_of
 
 Words = set[Hashable]
 
@@ -45,6 +46,17 @@ class Rouge(Scorer):
                 ],
                 float,
             )
+
+    def judge(self, name: str, background: Sequence[str]) -> Answer:
+        def f1(question: Question) -> np.ndarray:
+            candidates, references = (
+                [dict.fromkeys(words, 1.0) for words in self._words(side)]
+                for side in (question.candidates, question.references)
+            )
+            lengths = np.add.outer(list(map(len, candidates)), list(map(len, references)))
+            return 2 * overlap(candidates, references) / lengths.clip(min=1)
+
+        return lambda questions: list(map(f1, questions))
 
     def against_other_images(self, corpus: Corpus) -> float | None:
         """The mean over all mismatched pairs: what the captions would score if they ignored the image.

@@ -8,7 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from itertools import accumulate
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -43,6 +44,18 @@ class Corpus:
         return digest(self.references)
 
 
+class Question(NamedTuple):
+    """Asks for the score of each candidate against each reference."""
+
+    candidates: Sequence[str]
+    references: Sequence[str]
+    image: Input | None = None
+
+
+# [candidates, references] scores for each question.
+Answer = Callable[[Sequence[Question]], list[np.ndarray]]
+
+
 class Scorer(ABC):
     formulas: ClassVar[dict[str, Formula]]
     # It mostly waits for another process, so it can run beside the others.
@@ -72,3 +85,23 @@ class Scorer(ABC):
     @abstractmethod
     def measure(self, corpus: Corpus, parts: Sequence[list[int]]) -> Iterator[np.ndarray]:
         """[rows, statistics] for each part."""
+
+    def judge(self, name: str, background: Sequence[str]) -> Answer:
+        """Scores single pairs, call after call. Any word weights come from the `background` captions."""
+        measure = self.standing_by(background)
+
+        def answer(questions: Sequence[Question]) -> list[np.ndarray]:
+            pairs = [(a, b, q.image) for q in questions for a in q.candidates for b in q.references]
+            candidates, references, images = zip(*pairs, strict=True)
+            statistics = measure(Corpus(candidates, references, [False] * len(pairs), images))
+            with np.errstate(all="ignore"):
+                values = np.nan_to_num(self.formulas[name](statistics))
+            shapes = [(len(question.candidates), len(question.references)) for question in questions]
+            pieces = np.split(values, list(accumulate(rows * columns for rows, columns in shapes))[:-1])
+            return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+        return answer
+
+    def standing_by(self, background: Sequence[str]) -> Callable[[Corpus], np.ndarray]:
+        """Measures small corpora, with whatever is slow to load kept at hand."""
+        return lambda corpus: next(self.measure(corpus, [list(range(len(corpus)))]))

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from medvlfm.config import DecodeConfig
+from medvlfm.models.base import Model, Weights, trainable
 from medvlfm.models.language import LanguageModel
 from medvlfm.models.qformer import QFormer
-from medvlfm.models.vision import Fusion, Tower
+from medvlfm.models.vision import Fusion, Tower, coarse_layout
 from medvlfm.runtime.attention import Packing
 from medvlfm.runtime.blocks import compile_blocks, recompute_blocks, repeated_blocks
 
@@ -42,62 +44,52 @@ class PackedText(NamedTuple):
         )
 
 
-def _named(module: nn.Module, prefix: str) -> dict[str, nn.Parameter]:
-    return {name: weight for name, weight in module.named_parameters(prefix) if weight.requires_grad}
-
-
-class CaptionModel(nn.Module):
+class CaptionModel(Model):
     def __init__(self, towers: Sequence[Tower], fusion: Fusion, qformer: QFormer, llm: LanguageModel) -> None:
-        super().__init__()
-        self.towers, self.fusion, self.qformer, self.llm = nn.ModuleList(towers), fusion, qformer, llm
+        super().__init__(towers)
+        self.fusion, self.qformer, self.llm = fusion, qformer, llm
 
-    def trainable_parts(self) -> dict[str, dict[str, nn.Parameter]]:
-        """All that trains, by the part that sets its rate, and by the name that it has in a checkpoint."""
+    def trainable_parts(self) -> dict[str, Weights]:
         tuning = self.llm.prefix_tuning or nn.Identity()
-        parts = {
-            "qformer": _named(self.fusion, "fusion") | _named(self.qformer, "qformer"),
-            "adapters": _named(self.llm.adapters, "adapters") | _named(tuning, "prefix_tuning"),
-            "embeddings": _named(nn.ParameterDict(self.llm.embedding_weights()), "embeddings"),
-        }
-        return parts | {f"tower{at}": _named(tower, f"towers.{at}") for at, tower in enumerate(self.towers)}
-
-    def trainable_weights(self) -> dict[str, nn.Parameter]:
-        return {name: weight for part in self.trainable_parts().values() for name, weight in part.items()}
-
-    def trainable_shapes(self) -> dict[str, list[int]]:
-        return {name: list(weight.shape) for name, weight in self.trainable_weights().items()}
+        return {
+            "qformer": trainable(self.fusion, "fusion") | trainable(self.qformer, "qformer"),
+            "adapters": trainable(self.llm.adapters, "adapters") | trainable(tuning, "prefix_tuning"),
+            "embeddings": trainable(nn.ParameterDict(self.llm.embedding_weights()), "embeddings"),
+        } | super().trainable_parts()
 
     def frozen_parts(self) -> dict[str, nn.Module]:
-        """By recipe key."""
-        towers = {f"model.towers.{at}": tower for at, tower in enumerate(self.towers) if not tower.trains}
-        return towers | {"model.llm": self.llm.network}
+        return super().frozen_parts() | {"model.llm": self.llm.network}
 
     def compile_blocks(self) -> None:
-        stacks = map(repeated_blocks, (*self.towers, self.llm.network))
-        compile_blocks(chain(*stacks, self.qformer.blocks, self.llm.adapters.values()))
+        super().compile_blocks()
+        compile_blocks(
+            chain(repeated_blocks(self.llm.network), self.qformer.blocks, self.llm.adapters.values())
+        )
 
     def recompute_blocks(self) -> None:
-        in_backward = (*(tower for tower in self.towers if tower.trains), self.llm.network)
-        recompute_blocks(chain(*map(repeated_blocks, in_backward)))
+        super().recompute_blocks()
+        recompute_blocks(repeated_blocks(self.llm.network))
+
+    def descriptor(self, features: Sequence[Tensor]) -> Tensor:
+        return coarse_layout(features)
 
     def visual_tokens(self, pixels: Tensor) -> Tensor:
         """uint8 [images, size, size, 3] to [images, queries, width]."""
         return self.read_features(self.features(pixels))
-
-    def features(self, pixels: Tensor) -> list[Tensor]:
-        images = pixels.permute(0, 3, 1, 2) / 255
-        return [tower(images) for tower in self.towers]
 
     def read_features(self, features: Sequence[Tensor]) -> Tensor:
         return self.qformer(self.fusion(features))
 
     def caption_loss(self, visual_tokens: Tensor, text: PackedText) -> Tensor:
         """The negative log-likelihood of the captions, summed over their tokens."""
+        return F.cross_entropy(self.caption_logits(visual_tokens, text), text.targets, reduction="sum")
+
+    def caption_logits(self, visual_tokens: Tensor, text: PackedText) -> Tensor:
+        """[targets, vocabulary] in fp32."""
         embeddings = visual_tokens.new_empty(len(text.is_visual), self.llm.width)
         embeddings.index_copy_(0, text.visual_places, visual_tokens.flatten(0, 1))
         embeddings.index_copy_(0, text.text_places, self.llm.embed(text.inputs))
-        logits = self.llm(embeddings, text.packing, text.is_visual, text.scored_places)
-        return F.cross_entropy(logits.float(), text.targets, reduction="sum")
+        return self.llm(embeddings, text.packing, text.is_visual, text.scored_places).float()
 
     def word_loss(self, visual_tokens: Tensor, text: PackedText) -> Tensor:
         """The same sum when each token is predicted from the image alone, in no order.
@@ -108,9 +100,13 @@ class CaptionModel(nn.Module):
         places = text.packing.owners[text.scored_places] * log_probabilities.shape[1] + text.targets
         return -log_probabilities.flatten().gather(0, places).sum()
 
-    def word_presence(self, visual_tokens: Tensor, length: int) -> Tensor:
-        """[images, vocabulary]: the chance that a token occurs in a caption of that length."""
-        return 1 - (1 - self._word_logits(visual_tokens).softmax(-1)) ** length
+    def word_bonus(self, visual_tokens: Tensor, decode: DecodeConfig, stop: int) -> Tensor | None:
+        """[images, vocabulary]: `decode.word_bonus` times the chance that a token occurs in the caption."""
+        if not decode.word_bonus:
+            return None
+        absence = (1 - self._word_logits(visual_tokens).softmax(-1)) ** decode.max_new_tokens
+        absence[:, stop] = 1
+        return decode.word_bonus * (1 - absence)
 
     def _word_logits(self, visual_tokens: Tensor) -> Tensor:
         return F.linear(visual_tokens.mean(1), self.llm.head_weight).float()

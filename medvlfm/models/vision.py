@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -12,6 +13,7 @@ from medvlfm.config import TowerConfig
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+LAYOUT_GRID, LAYOUT_WIDTH = 3, 1024
 
 
 class Tower(nn.Module, ABC):
@@ -58,6 +60,22 @@ class Tower(nn.Module, ABC):
         return self.encode(((images - self.mean) / self.std).to(self._dtype))
 
 
+def coarse_layout(features: Sequence[Tensor]) -> Tensor:
+    """Each tower's mean features on a coarse grid, folded with fixed random signs, which keeps cosines.
+
+    Stored indexes depend on every detail of it.
+    """
+    cells = []
+    for tokens in features:
+        side = math.isqrt(tokens.shape[1])
+        grid = F.layer_norm(tokens[:, -(side**2) :].float(), tokens.shape[2:]).mT.unflatten(2, (side, side))
+        cells.append(F.normalize(F.adaptive_avg_pool2d(grid, LAYOUT_GRID).flatten(1)))
+    joined = torch.cat(cells, 1)
+    flipped = torch.from_numpy(np.random.PCG64(0).random_raw(joined.shape[1]) % 2 == 1).to(joined.device)
+    padded = F.pad(torch.where(flipped, -joined, joined), (0, -joined.shape[1] % LAYOUT_WIDTH))
+    return padded.unflatten(1, (-1, LAYOUT_WIDTH)).sum(1)
+
+
 def resampling_matrix(source: int, target: int) -> Tensor:
     """The bicubic resize of a square grid, as a [target², source²] matrix.
 
@@ -93,7 +111,6 @@ class Fusion(nn.Module):
             _Branch(width, math.isqrt(patches), finest) for patches, width in shapes
         )
         self.width = sum(width for _, width in shapes)
-        self.values_an_image = sum(map(math.prod, shapes))
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:
         return torch.cat([branch(part) for branch, part in zip(self.branches, features, strict=True)], -1)

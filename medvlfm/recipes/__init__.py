@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from medvlfm.config import Recipe
+from medvlfm.config.kde import AnyRecipe, KdeRecipe
 from medvlfm.errors import UserError, suggest
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
@@ -20,23 +21,25 @@ _MODEL_FILES = (".json", ".safetensors", ".bin")
 _PART_NAME = r"model\.(llm|towers\.\d+)\.name"
 # A run takes its own copy from these, so only their last name must stay.
 _STARTING_POINTS = ("model.llm.vocabulary", "model.qformer.init_from")
-_FREE_ON_RESUME = re.compile(rf"runtime\..*|train\.save_every|{_PART_NAME}")
+_FREE_ON_RESUME = re.compile(rf"runtime\..*|train\.(save_every|index_images)|{_PART_NAME}")
 _FREE_AFTER_TRAINING = re.compile(rf"(runtime|decode)\..*|{_PART_NAME}")
 _ARCHITECTURE = re.compile(rf"(?!{_PART_NAME}|.*\.(dropout|lr_scale|init_from|fp8)$)model\..*")
 
 
-def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> AnyRecipe:
     tree = _read_with_ancestors(_locate(str(source), Path()), ())
     for override in overrides:
         _apply(tree, override)
+    model = tree.get("model")
+    kind = KdeRecipe if isinstance(model, dict) and "groups" in model and "llm" not in model else Recipe
     try:
-        recipe = Recipe.model_validate(tree)
+        recipe = kind.model_validate(tree)
     except ValidationError as error:
-        raise UserError("\n".join(f"{source}: {_explain(fault)}" for fault in error.errors())) from None
+        raise UserError("\n".join(f"{source}: {_explain(fault, kind)}" for fault in error.errors())) from None
     return _with_absolute_paths(recipe)
 
 
-def load_trained_recipe(path: Path, overrides: Sequence[str]) -> Recipe:
+def load_trained_recipe(path: Path, overrides: Sequence[str]) -> AnyRecipe:
     """A run's recipe, with only such overrides as leave its weights meaningful."""
     recipe = load_recipe(path, overrides)
     fixed = [key for key in _changes(load_recipe(path), recipe) if not _FREE_AFTER_TRAINING.fullmatch(key)]
@@ -48,27 +51,27 @@ def load_trained_recipe(path: Path, overrides: Sequence[str]) -> Recipe:
     return recipe
 
 
-def changes_to_result(old: Recipe, new: Recipe) -> list[str]:
+def changes_to_result(old: AnyRecipe, new: AnyRecipe) -> list[str]:
     """The differences that would make a resumed run compute something else."""
     return _describe(old, new, lambda key: not _FREE_ON_RESUME.fullmatch(key))
 
 
-def changes_to_architecture(old: Recipe, new: Recipe) -> list[str]:
+def changes_to_architecture(old: AnyRecipe, new: AnyRecipe) -> list[str]:
     """The differences that would give trained weights another meaning."""
     return _describe(old, new, _ARCHITECTURE.fullmatch)
 
 
-def shared_by_ranks(recipe: Recipe) -> dict[str, Any]:
+def shared_by_ranks(recipe: AnyRecipe) -> dict[str, Any]:
     """By key. Each machine may keep its files elsewhere and have its own number of cores."""
     own = re.compile(rf"{_PART_NAME}|runtime\.(workers|deepspeed)")
     return {key: value for key, value in _comparable(recipe).items() if not own.fullmatch(key)}
 
 
-def _describe(old: Recipe, new: Recipe, counts: Callable[[str], object]) -> list[str]:
+def _describe(old: AnyRecipe, new: AnyRecipe, counts: Callable[[str], object]) -> list[str]:
     return [f"{key} was {a} and is now {b}" for key, (a, b) in _changes(old, new).items() if counts(key)]
 
 
-def dump_recipe(recipe: Recipe) -> str:
+def dump_recipe(recipe: AnyRecipe) -> str:
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False)
 
 
@@ -148,13 +151,13 @@ def _slot(node: Any, part: str, key: str) -> str | int:
     return int(part)
 
 
-def _explain(fault: ErrorDetails) -> str:
+def _explain(fault: ErrorDetails, kind: type[AnyRecipe]) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
         # Name the whole key as typed, also where the misspelt part is a section.
         key = next(_flatten(fault["input"], key), (key, None))[0]
         position = next((str(part) for part in fault["loc"] if isinstance(part, int)), "0")
-        known = list(_keys(Recipe, position))
+        known = list(_keys(kind, position))
         misplaced = [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")]
         return f"{key} is not a recipe key. {suggest(key, misplaced or known)}"
     if fault["type"] == "missing":
@@ -185,23 +188,25 @@ def _flatten(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, node
 
 
-def _comparable(recipe: Recipe) -> dict[str, Any]:
+def _comparable(recipe: AnyRecipe) -> dict[str, Any]:
     keys = dict(_flatten(recipe.model_dump(mode="json")))
-    return keys | {key: keys[key] and Path(keys[key]).name for key in _STARTING_POINTS}
+    return keys | {key: keys[key] and Path(keys[key]).name for key in _STARTING_POINTS if key in keys}
 
 
-def _changes(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
+def _changes(old: AnyRecipe, new: AnyRecipe) -> dict[str, tuple[Any, Any]]:
     before, after = _comparable(old), _comparable(new)
     pairs = {key: (before.get(key), after.get(key)) for key in before | after}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def _with_absolute_paths(recipe: Recipe) -> Recipe:
+def _with_absolute_paths(recipe: AnyRecipe) -> AnyRecipe:
     """A run must find its local models from any working directory."""
     tree = recipe.model_dump()
     model = tree["model"]
-    places = [(part, "name") for part in (model["llm"], *model["towers"])]
-    for section, key in (*places, (model["llm"], "vocabulary"), (model["qformer"], "init_from")):
+    places = [(tower, "name") for tower in model["towers"]]
+    if isinstance(recipe, Recipe):
+        places += [(model["llm"], "name"), (model["llm"], "vocabulary"), (model["qformer"], "init_from")]
+    for section, key in places:
         if section[key]:
             path = Path(section[key]).expanduser()
             if (
@@ -210,4 +215,4 @@ def _with_absolute_paths(recipe: Recipe) -> Recipe:
                 or section[key].startswith((".", "~"))
             ):
                 section[key] = os.path.abspath(path)  # noqa: PTH100  `resolve` would follow the hub cache's links.
-    return Recipe.model_validate(tree)
+    return recipe.model_validate(tree)

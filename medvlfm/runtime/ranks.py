@@ -85,6 +85,16 @@ class Ranks:
             torch.distributed.all_gather_object(values, value, group=_groups[self.thread])
         return values
 
+    def collect(self, value: T) -> list[T]:
+        """The same on the first rank alone, for values that are large."""
+        self._count_exchange()
+        values = [value] * self.size if self.first else []
+        if self.size > 1:
+            import torch
+
+            torch.distributed.gather_object(value, values or None, group=_groups[self.thread], group_dst=0)
+        return values
+
     @contextmanager
     def together(self, totals: list[float] | None = None) -> Iterator[None]:
         """Ends as a barrier, and raises any rank's mistake on all, so none waits for one that left.

@@ -5,9 +5,9 @@ from typing import Any
 
 from medvlfm.checkpoints.run import Run, find_checkpoint
 from medvlfm.checkpoints.store import Checkpoint
-from medvlfm.config import Recipe
+from medvlfm.config.kde import AnyRecipe
 from medvlfm.errors import UserError, some_of
-from medvlfm.models.captioner import CaptionModel
+from medvlfm.models.base import Model
 from medvlfm.recipes import changes_to_architecture, load_recipe
 
 
@@ -17,7 +17,7 @@ class Parent:
     checkpoint: Checkpoint
 
     @classmethod
-    def find(cls, model: str, recipe: Recipe) -> "Parent":
+    def find(cls, model: str, recipe: AnyRecipe) -> "Parent":
         run, checkpoint = find_checkpoint(model)
         if changes := changes_to_architecture(load_recipe(run.recipe_path), recipe):
             raise UserError(
@@ -32,7 +32,7 @@ class Parent:
         own = {"model": str(self.run.folder.resolve()), "step": manifest.step, "data": manifest.data}
         return [own | {"checkpoint_sha256": self.checkpoint.identity}, *self.run.read_ancestry()]
 
-    def give_weights(self, model: CaptionModel, frozen: dict[str, str]) -> None:
+    def give_weights(self, model: Model, frozen: dict[str, str]) -> None:
         """The new run may train more parts than its parent did, but not fewer."""
         weights, shapes, saved = model.trainable_weights(), model.trainable_shapes(), self.checkpoint.manifest
         if lost := [name for name in saved.shapes if name not in weights]:

@@ -33,8 +33,9 @@ class Logs:
 
     def validation(self, step: int, validation: Validation) -> None:
         scores, pairs = validation.scores, validation.pairs
-        _append(self._run.validation_path, {"step": step, **scores.summary()})
+        _append(self._run.validation_path, {"step": step, **scores.summary(), **validation.more})
         values = scores.metrics | {f"{name}_other_images": v for name, v in scores.other_images.items()}
+        values |= validation.more
         for name, value in values.items():
             self._board.add_scalar(f"valid/{name}", value, step)
         examples = islice(zip(pairs.ids, pairs.candidates, pairs.references, strict=True), EXAMPLES_SHOWN)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from medvlfm.checkpoints.saver import Saver
 from medvlfm.checkpoints.store import Best, Progress
-from medvlfm.config import Recipe
+from medvlfm.config.kde import AnyRecipe
 from medvlfm.console import progress, say
 from medvlfm.data.order import Purpose, derive_seed
 from medvlfm.data.shards import Damage, check_damage
@@ -35,11 +35,15 @@ class Step(NamedTuple):
 
     batches: list[Batch]
     damage: Damage
+    pixel_hashes: list[str]
 
 
 def _load_step(stream: Stream, collate: Callable[[MicroBatch], Batch], step: int) -> Step:
     loaded = stream.micro_batches(step)
-    return Step(list(map(collate, loaded)), {key: why for part in loaded for key, why in part.damage.items()})
+    damage = {key: why for part in loaded for key, why in part.damage.items()}
+    return Step(
+        list(map(collate, loaded)), damage, [pixels for part in loaded for pixels in part.pixel_hashes]
+    )
 
 
 def load_steps(
@@ -55,7 +59,7 @@ class Loop:
     steps: Iterator[Step]
     stream: Stream
     engine: Engine
-    recipe: Recipe
+    recipe: AnyRecipe
     execution: Execution
     ranks: Ranks
     saver: Saver
@@ -107,7 +111,8 @@ class Loop:
         """This rank's micro-batches, and for all ranks their weight and the number of skipped samples."""
         try:
             with self.ranks.together(totals := [0.0, 0.0]):
-                batches, damage = next(self.steps)
+                batches, damage, pixel_hashes = next(self.steps)
+                self.task.setting.run.trained_images.add(pixel_hashes, self.ranks.rank)
                 totals[:] = sum(batch.weight for batch in batches), len(damage)
             if totals[1]:
                 self._note({key: why for share in self.ranks.gather(damage) for key, why in share.items()})
@@ -144,8 +149,12 @@ class Loop:
         self.state.step += 1
         samples = self.stream.batch_size_at(step) - skipped
         save_wait, self._save_wait = self._save_wait, 0
+        counts = {name: samples if name in self.task.logged_per_sample else weight for name in sums}
         return {
-            **{name: total / weight if weight else None for name, total in zip(sums, totals, strict=True)},
+            **{
+                name: total / counts[name] if weight else None
+                for name, total in zip(sums, totals, strict=True)
+            },
             "epoch": (step + 1) / self.stream.steps_per_epoch,
             "samples": samples,
             "skipped": skipped,
@@ -170,6 +179,7 @@ class Loop:
 
     def _validate(self) -> None:
         state = self.state
+        self.saver.finish()  # An index may go into the checkpoint's folder.
         self.task.model.eval()
         # Decoding has new shapes at every layer and token, and each would compile anew.
         with self.engine.whole_weights(), torch.compiler.set_stance("force_eager"):
@@ -190,6 +200,7 @@ class Loop:
             return
         started = time.perf_counter()
         with self.ranks.together():
+            self.task.setting.run.trained_images.flush(self.ranks.rank)
             if self.logs:
                 self.logs.flush()
         tensors = {kind: self.engine.local_state(kind) for kind in ("weight", *MOMENTS)}

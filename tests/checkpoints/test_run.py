@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
+from medvlfm import Captioner
 from medvlfm.checkpoints.run import find_checkpoint
 from medvlfm.errors import UserError
-from medvlfm.inference import Captioner
 
 
 def test_a_checkpoint_is_named_by_last_or_its_step(trained):

@@ -95,8 +95,8 @@ def test_every_row_is_in_a_shard_or_listed_with_its_reason(source, tmp_path):
         (source / "train" / f"{name}.jpg").write_bytes(image_bytes(9))
     (source / "train" / "twin.png").write_bytes(image_bytes(9, "PNG"))
     (source / "train" / "cut.jpg").write_bytes(image_bytes(9)[:-200])
-    (source / "test").mkdir()
-    (source / "test" / "unlabelled.jpg").write_bytes(image_bytes(9))
+    (source / "valid").mkdir()
+    (source / "valid" / "unlabelled.jpg").write_bytes(image_bytes(9))
     with (source / "train_captions.csv").open("a") as table:
         table.write("007,again\nblank,\u202f\ncomma,one, two\nabsent,x\ncut,x\ntwin,x\n")
     index = prepare(source, tmp_path / "out")
@@ -109,7 +109,7 @@ def test_every_row_is_in_a_shard_or_listed_with_its_reason(source, tmp_path):
         "cut": "cut.jpg is damaged",
         "twin": "several images",
         "orphan": "no row in train_captions.csv",
-        "unlabelled": "no row in test_captions.csv",
+        "unlabelled": "no row in valid_captions.csv",
     }
     assert sorted(row["id"] for row in rejected) == sorted(causes)
     assert all(causes[row["id"]] in row["reason"] for row in rejected)

@@ -35,7 +35,7 @@ def test_tables_as_people_save_them_read_alike(text, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("ID,Text\na,b\n", "no Caption column: its columns are ID, Text"),
+        ("ID,Notes\na,b\n", "no Caption column: its columns are ID, Notes"),
         ("Name,Caption\na,b\n", "no ID column"),
         ("", "no header was found"),
         ("ID,Caption,caption\na,b,c\n", "Caption, caption mean the same"),

@@ -51,7 +51,7 @@ def test_it_equals_generate_token_for_token(name, device):
     is_visual = torch.arange(5, device=device) < 4
     for config in [DecodeConfig(), *(random_settings(rng) for _ in range(12))]:
         prefix = torch.randn(6, 5, model.llm.width, device=device)
-        ours = beam_search(model.llm, prefix, is_visual, STOP, config)
+        ours = [beams[0] for beams in beam_search(model.llm, prefix, is_visual, STOP, config)]
         assert ours == generate(plain, prefix, config), config
         lengths |= {len(tokens) for tokens in ours if tokens[-1] == STOP}
     assert len(lengths) > 4, "captions must end at different steps, or leaving the batch goes untested"
@@ -63,7 +63,9 @@ def test_a_bonus_is_earned_once_and_by_its_own_image():
     bonus = torch.zeros(3, 257)
     bonus[0, STOP], bonus[1, 50], bonus[2, 60] = 1000, 1000, 1000
     prefix, is_visual = model.prompt(model.visual_tokens(random_pixels(3)), [0])
-    left_early, second, third = beam_search(model.llm, prefix, is_visual, STOP, config, bonus)
+    left_early, second, third = (
+        beams[0] for beams in beam_search(model.llm, prefix, is_visual, STOP, config, bonus)
+    )
     assert left_early == [STOP]
     assert ({50, 60} & set(second), {50, 60} & set(third)) == ({50}, {60})
     assert len(set(second)) > 1

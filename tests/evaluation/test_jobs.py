@@ -6,9 +6,9 @@ import signal
 import pytest
 import transformers
 
+from medvlfm import Captioner
 from medvlfm.errors import UserError
-from medvlfm.inference import Captioner
-from medvlfm.metrics.coco import Cider
+from medvlfm.metrics.cider import Cider
 from medvlfm.runtime.ranks import Ranks
 from medvlfm.training.job import train
 from tests.support import needs_java, tiny_recipe
@@ -25,11 +25,11 @@ def batches(monkeypatch):
     """The size of each captioned batch. The third is interrupted."""
     sizes, caption = [], Captioner.caption_pixels
 
-    def counted(self, pixels):
+    def counted(self, pixels, details):
         sizes.append(len(pixels))
         if len(sizes) == 3:
             raise KeyboardInterrupt
-        return caption(self, pixels)
+        return caption(self, pixels, details)
 
     monkeypatch.setattr(Captioner, "caption_pixels", counted)
     return sizes

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from medvlfm.checkpoints.run import find_checkpoint
 from medvlfm.errors import UserError
 from medvlfm.runtime.ranks import Ranks
-from medvlfm.training import job
+from medvlfm.training import captioning, job
 from tests.support import snapshot, tiny_recipe
 from tests.training.jobs import copy_until, status
 
@@ -18,7 +18,7 @@ def records(path):
 
 
 def test_frozen_weights_never_change_and_all_others_do(shards, tmp_path, monkeypatch):
-    seen, build = {}, job.build_model
+    seen, build = {}, captioning.build_model
 
     def build_and_remember(*arguments):
         model = seen["model"] = build(*arguments)
@@ -29,7 +29,7 @@ def test_frozen_weights_never_change_and_all_others_do(shards, tmp_path, monkeyp
         seen["trainable"] = {k: v.detach().cpu().clone() for k, v in model.trainable_weights().items()}
         return model
 
-    monkeypatch.setattr(job, "build_model", build_and_remember)
+    monkeypatch.setattr(captioning, "build_model", build_and_remember)
     with_batch_norm = "model.towers=[{library: timm, name: test_resnet, size: 32, weights: random}]"
     job.train(tiny_recipe(with_batch_norm, "model.adapters.every=3"), shards, tmp_path, Ranks())
 

@@ -3,8 +3,8 @@ import signal
 
 import psutil
 
+from medvlfm import Captioner
 from medvlfm.checkpoints.run import Run
-from medvlfm.inference import Captioner
 from medvlfm.runtime.ranks import Ranks
 from medvlfm.training.job import train
 from tests.support import TINY, deepspeed, finish, start, tiny_recipe
@@ -66,9 +66,9 @@ def test_a_time_limit_and_a_stop_file_stop_the_job_but_not_the_next(trained, sha
 def test_a_signal_cuts_a_validation_short_and_the_next_job_repeats_it(trained, shards, tmp_path, monkeypatch):
     batches, caption = [], Captioner.caption_pixels
 
-    def signalled(self, pixels):
+    def signalled(self, pixels, details):
         batches.append(signal.raise_signal(signal.SIGUSR1))
-        return caption(self, pixels)
+        return caption(self, pixels, details)
 
     with monkeypatch.context() as patch:
         patch.setattr(Captioner, "caption_pixels", signalled)

@@ -1,4 +1,7 @@
-"""A tower's library is one module here, with `fetch(config)` and `load(config, dtype) -> Tower`."""
+"""A tower's library is one module here, with `fetch(config)` and `load(config, dtype) -> Tower`.
+
+To serve a classifier it also has `load_pooled`, whose tower gives the class layer's input as one token.
+"""
 
 from importlib import import_module
 from types import ModuleType

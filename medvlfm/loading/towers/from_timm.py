@@ -35,6 +35,11 @@ class TimmTower(Tower):
         return grid.flatten(2).transpose(1, 2)
 
 
+class _PooledTower(Tower):
+    def encode(self, images: Tensor) -> Tensor:
+        return self.network(images)[:, None]
+
+
 def resize(network: Any, size: int) -> None:
     if hasattr(network, "set_input_size"):
         network.set_input_size(img_size=(size, size))
@@ -56,11 +61,21 @@ def fetch(config: TowerConfig) -> tuple[str, Path | None]:
 
 
 def load(config: TowerConfig, dtype: torch.dtype) -> Tower:
+    network = _create(config).to(dtype)
+    return TimmTower(network, config, network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
+
+
+def load_pooled(config: TowerConfig, dtype: torch.dtype) -> Tower:
+    network = _create(config).to(dtype)
+    network.reset_classifier(0)
+    return _PooledTower(network, config, network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
+
+
+def _create(config: TowerConfig) -> Any:
     name, file = fetch(config)
     from_file = {"file": str(file), "custom_load": False} if file and "/" not in name else None
     network = timm.create_model(
         name, pretrained=bool(file), pretrained_cfg_overlay=from_file, **config.options
     )
     resize(network, config.size)
-    defaults = network.pretrained_cfg
-    return TimmTower(network.to(dtype), config, defaults["mean"], defaults["std"])
+    return network

@@ -23,6 +23,25 @@ def _leave(_block: Any, _inputs: Any, output: Any) -> None:
     raise _Reached(output[0] if isinstance(output, tuple) else output)
 
 
+def _resizing(network: Any, config: TowerConfig) -> dict[str, bool]:
+    resized = getattr(network.config, "image_size", config.size) != config.size
+    return {"interpolate_pos_encoding": True} if resized else {}
+
+
+class _PooledTower(Tower):
+    def __init__(self, network: Any, config: TowerConfig, mean: Any, std: Any) -> None:
+        if hasattr(getattr(network, "pooler", None), "dense"):
+            network.pooler = None  # ViT's class layer does not read it, and most checkpoints lack it.
+        super().__init__(network, config, mean, std)
+        self._keywords = _resizing(network, config)
+
+    def encode(self, images: Tensor) -> Tensor:
+        output = self.network(pixel_values=images, **self._keywords)
+        if output.pooler_output is None:
+            return output.last_hidden_state[:, :1]
+        return output.pooler_output.flatten(1)[:, None]
+
+
 class TransformersTower(Tower):
     def __init__(self, network: Any, config: TowerConfig, mean: Any, std: Any) -> None:
         blocks = repeated_blocks(network)
@@ -31,8 +50,7 @@ class TransformersTower(Tower):
         del blocks[len(blocks) + config.layer + 1 :]
         blocks[-1].register_forward_hook(_leave)
         super().__init__(network, config, mean, std)
-        resized = getattr(network.config, "image_size", config.size) != config.size
-        self._keywords = {"interpolate_pos_encoding": True} if resized else {}
+        self._keywords = _resizing(network, config)
 
     def encode(self, images: Tensor) -> Tensor:
         try:
@@ -57,5 +75,13 @@ def fetch(config: TowerConfig) -> tuple[Any, Any]:
 
 
 def load(config: TowerConfig, dtype: torch.dtype) -> Tower:
+    return TransformersTower(_create(config, dtype), config, *fetch(config))
+
+
+def load_pooled(config: TowerConfig, dtype: torch.dtype) -> Tower:
+    return _PooledTower(_create(config, dtype), config, *fetch(config))
+
+
+def _create(config: TowerConfig, dtype: torch.dtype) -> Any:
     network = build_network(AutoModel, config, read_config(config), dtype)
-    return TransformersTower(getattr(network, "vision_model", network), config, *fetch(config))
+    return getattr(network, "vision_model", network)

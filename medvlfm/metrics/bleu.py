@@ -1,4 +1,4 @@
-"""BLEU and CIDEr-D, by pycocoevalcap."""
+"""BLEU, by pycocoevalcap."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -6,10 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
-from pycocoevalcap.cider.cider import Cider as CocoCider
 
-from medvlfm.errors import UserError
-from medvlfm.metrics.scorer import Corpus, Scorer, mean_of
+from medvlfm.metrics.scorer import Corpus, Scorer
 
 
 def _bleu(order: int, sums: np.ndarray) -> np.ndarray:
@@ -27,18 +25,3 @@ class Bleu(Scorer):
         for rows in parts:
             counts = (cook_test(corpus.candidates[at], cook_refs([corpus.references[at]])) for at in rows)
             yield np.array([[c["testlen"], *c["reflen"], *c["correct"], *c["guess"]] for c in counts], float)
-
-
-class Cider(Scorer):
-    formulas: ClassVar = {"cider": mean_of(0)}
-    method = "CIDEr-D, pycocoevalcap 1.2"
-
-    def measure(self, corpus: Corpus, parts: Sequence[list[int]]) -> Iterator[np.ndarray]:
-        if not any(reference.split() for reference in corpus.references):
-            raise UserError("Every reference is empty once cleaned.")
-        references, candidates = (
-            {at: [text] for at, text in enumerate(side)} for side in (corpus.references, corpus.candidates)
-        )
-        _, scores = CocoCider().compute_score(references, candidates)
-        for rows in parts:
-            yield np.stack([scores[rows], np.ones(len(rows))], -1)

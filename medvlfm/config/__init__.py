@@ -16,6 +16,8 @@ from pydantic import (
     model_validator,
 )
 
+INDEX_IMAGES = 100_000
+
 
 def split_names(value: Any) -> Any:
     """Lets `a,b` on a command line stand for `[a, b]`."""
@@ -53,13 +55,9 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-class DataConfig(Section):
+class StreamConfig(Section):
     train_splits: Names = ["train"]
     valid_split: str | None = "valid"
-    prompt: str = ""
-    lowercase: bool = True
-    lavis_cleaning: bool = False
-    max_tokens: Annotated[int, Field(ge=3)] = 128
     crop_area: Annotated[tuple[Share, Share], AfterValidator(_ascending)] = (0.9, 1.0)
     crop_aspect: Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_ascending)] | None = (
         3 / 4,
@@ -78,6 +76,13 @@ class DataConfig(Section):
                 "Set data.valid_split to another split, or to null"
             )
         return self
+
+
+class DataConfig(StreamConfig):
+    prompt: str = ""
+    lowercase: bool = True
+    lavis_cleaning: bool = False
+    max_tokens: Annotated[int, Field(ge=3)] = 128
 
 
 class PartConfig(Section):
@@ -138,8 +143,25 @@ class PrefixTuningConfig(Section):
     dropout: Dropout = 0.1
 
 
-class ModelConfig(Section):
+class VisionConfig(Section):
     towers: Annotated[list[TowerConfig], Field(min_length=1)]
+
+    @property
+    def parts(self) -> dict[str, PartConfig]:
+        """The pretrained or random parts, by recipe key."""
+        return {f"model.towers.{number}": tower for number, tower in enumerate(self.towers)}
+
+    @property
+    def image_size(self) -> int:
+        """Images are cut once, for the largest tower; the others shrink that crop."""
+        return max(tower.size for tower in self.towers)
+
+    @property
+    def towers_train(self) -> bool:
+        return any(tower.lr_scale for tower in self.towers)
+
+
+class ModelConfig(VisionConfig):
     qformer: QFormerConfig = QFormerConfig()
     llm: LanguageModelConfig
     adapters: AdapterConfig = AdapterConfig()
@@ -155,37 +177,46 @@ class ModelConfig(Section):
 
     @property
     def parts(self) -> dict[str, PartConfig]:
-        """The pretrained or random parts, by recipe key."""
-        towers = {f"model.towers.{number}": tower for number, tower in enumerate(self.towers)}
-        return {**towers, "model.llm": self.llm}
-
-    @property
-    def image_size(self) -> int:
-        """Images are cut once, for the largest tower; the others shrink that crop."""
-        return max(tower.size for tower in self.towers)
+        return super().parts | {"model.llm": self.llm}
 
 
-class TrainConfig(Section):
+class LoopConfig(Section):
     epochs: PositiveInt = 10
     max_steps: PositiveInt | None = None
     batch_size: PositiveInt = 32
     lr: PositiveFloat = 1e-4
-    qformer_lr_scale: NonNegativeFloat = 1.0
-    embedding_lr_scale: NonNegativeFloat = 0.1
     warmup_steps: NonNegativeInt = 1000
     warmup_start_scale: Annotated[float, Field(ge=0, le=1)] = 0.01
     final_lr_scale: Annotated[float, Field(ge=0, le=1)] = 0.1
     weight_decay: NonNegativeFloat = 0.05
     clip_norm: NonNegativeFloat = 1.0
-    word_loss: NonNegativeFloat = 0.0
     save_every: PositiveInt = 500
     validate_every: PositiveInt | None = None
     metrics: Names = ["rouge1", "bleu1", "bleu4", "cider"]
     select_by: str = "rouge1"
 
 
-class DecodeConfig(Section):
-    strategy: Literal["beam"] = "beam"
+class TrainConfig(LoopConfig):
+    qformer_lr_scale: NonNegativeFloat = 1.0
+    embedding_lr_scale: NonNegativeFloat = 0.1
+    word_loss: NonNegativeFloat = 0.0
+    index_images: NonNegativeInt | None = None
+
+
+class RewardConfig(Section):
+    metrics: Names | None = None
+    samples: Annotated[int, Field(ge=2, le=64)] = 4
+    temperature: PositiveFloat = 0.7
+    likelihood: NonNegativeFloat = 0.3
+
+
+class ConsensusConfig(Section):
+    neighbours: Annotated[int, Field(ge=0, le=1024)] = 128
+    agreement: Names = ["rouge1", "0.3*cider"]
+
+
+class DecodeConfig(ConsensusConfig):
+    strategy: Literal["beam", "consensus"] = "beam"
     beams: Annotated[int, Field(ge=1, le=64)] = 3
     min_new_tokens: NonNegativeInt = 8
     max_new_tokens: PositiveInt = 64
@@ -193,6 +224,8 @@ class DecodeConfig(Section):
     length_penalty: float = 2.0
     no_repeat_ngram: NonNegativeInt = 0
     word_bonus: NonNegativeFloat = 0.0
+    samples: Annotated[int, Field(ge=2, le=64)] = 16
+    temperature: PositiveFloat = 0.5
 
     @model_validator(mode="after")
     def _minimum_fits(self) -> Self:
@@ -220,18 +253,40 @@ class RuntimeConfig(Section):
     max_bad_samples: NonNegativeInt | None = None
 
 
-class Recipe(Section):
+class BaseRecipe(Section):
+    """What every kind of model has."""
+
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
+    data: StreamConfig = StreamConfig()
+    model: VisionConfig
+    train: LoopConfig = LoopConfig()
+    decode: ConsensusConfig = ConsensusConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+
+    @model_validator(mode="after")
+    def _fixed_towers_are_frozen(self) -> Self:
+        if any(tower.lr_scale and (tower.fp8 or self.data.cache_features) for tower in self.model.towers):
+            raise ValueError("fp8 and data.cache_features are for frozen towers. Set them to false")
+        return self
+
+
+class Recipe(BaseRecipe):
+    """A model that writes its captions with a language model."""
+
     data: DataConfig = DataConfig()
     model: ModelConfig
     train: TrainConfig = TrainConfig()
+    reward: RewardConfig = RewardConfig()
     decode: DecodeConfig = DecodeConfig()
-    runtime: RuntimeConfig = RuntimeConfig()
+
+    @property
+    def index_images(self) -> int:
+        """Towers that train need a new index at each validation, so they get one only on request."""
+        usual = 0 if self.model.towers_train else INDEX_IMAGES
+        return usual if self.train.index_images is None else self.train.index_images
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.decode.word_bonus and not self.train.word_loss:
             raise ValueError("decode.word_bonus needs a model trained with train.word_loss. Set it to 0")
-        if any(tower.lr_scale and (tower.fp8 or self.data.cache_features) for tower in self.model.towers):
-            raise ValueError("fp8 and data.cache_features are for frozen towers. Set them to false")
         return self

@@ -1,0 +1,168 @@
+"""The files below a folder or in a zip archive, listed and read alike."""
+
+import io
+import os
+import re
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+from medvlfm.data.images import DICOM_OPENING, EXTENSIONS, check_file_size, extension, is_dicom
+from medvlfm.errors import BadSample, UserError
+
+MOST_DEPTH = 100
+# About a million files.
+MOST_LISTING_BYTES = 128 * 2**20
+# An archive may unpack to this many times its size, or to a GiB.
+MOST_RATIO, ALWAYS_ALLOWED = 200, 2**30
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """`name` is its path below the source. An archive's members lie below the archive's name."""
+
+    name: str
+    home: Path | zipfile.ZipFile
+    member: zipfile.ZipInfo | None = None
+
+    def __str__(self) -> str:
+        if isinstance(self.home, Path):
+            return str(self.home / self.name)
+        return f"{self.home.filename}/{self.member and self.member.filename}"
+
+    @property
+    def folder(self) -> str:
+        return self.name.rpartition("/")[0]
+
+    @property
+    def base(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    @property
+    def is_image(self) -> bool:
+        """Scanners name DICOM files without an extension, or by a number with dots."""
+        if (ending := extension(self.name)) in EXTENSIONS:
+            return True
+        if re.fullmatch(r"(\.[\d_-]+)?", ending) and self.base.upper() != "DICOMDIR":
+            with suppress(BadSample), self.open() as stream:
+                return is_dicom(stream.read(DICOM_OPENING))
+        return False
+
+    def stamp(self) -> tuple[int, int]:
+        """The size, and a number that changes with the content."""
+        if self.member:
+            return self.member.file_size, self.member.CRC
+        with suppress(OSError):
+            status = os.stat(str(self))  # noqa: PTH116  A Path for each of a million files takes seconds.
+            return status.st_size, status.st_mtime_ns
+        return 0, 0
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        try:
+            if isinstance(self.home, Path):
+                stream: Any = (self.home / self.name).open("rb", buffering=0)
+            else:
+                stream = self.home.open(self.member or "")
+            with stream:
+                yield stream
+        except (OSError, zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise BadSample(f"{self} cannot be read ({cause}). Check it, or copy it again.") from None
+
+    def read(self) -> bytes:
+        check_file_size(size := self.stamp()[0], str(self))
+        with self.open() as stream:
+            return stream.read(size if self.member else -1)  # An archive may understate a size.
+
+
+def files_below(top: Path) -> Iterator[File]:
+    """In order of their names, without hidden ones."""
+    return (File(name, top) for name in sorted(_names_below(top, frozenset())))
+
+
+def _names_below(top: Path, above: frozenset[Path]) -> Iterator[str]:
+    """Follows linked folders, which data sets are often made of, but not around a circle."""
+    if len(above) > MOST_DEPTH:
+        raise UserError(f"{top} lies more than {MOST_DEPTH} folders deep. Move its files up.")
+    if (real := top.resolve()) not in above:
+        for entry in os.scandir(top):
+            if entry.name.startswith((".", "~$")) or entry.name == "lost+found":
+                continue
+            if entry.is_dir():
+                yield from (f"{entry.name}/{name}" for name in _names_below(Path(entry), above | {real}))
+            elif entry.is_file() or not os.path.exists(entry):  # noqa: PTH110  A broken link is reported when read.
+                yield entry.name
+
+
+class _ListingGuard(io.BufferedReader):
+    """zipfile reads an archive's whole listing at once, and builds an object for each line of it."""
+
+    most = MOST_LISTING_BYTES
+
+    def read(self, size: int | None = -1) -> bytes:
+        if (size or 0) > self.most:
+            raise UserError(f"{self.name} lists more than about a million files. Unpack it first.")
+        return super().read(size)
+
+
+def open_archive(path: Path, resources: ExitStack, most_bytes: int | None = None) -> zipfile.ZipFile:
+    """Refuses one that is cut, unpacks to too much, or has a path that leaves its folder."""
+    stream = resources.enter_context(_ListingGuard(io.FileIO(str(path))))
+    try:
+        archive = resources.enter_context(zipfile.ZipFile(stream))
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        raise UserError(f"{path} is not a whole zip archive. Download it again, or unpack it.") from None
+    stream.most = 2**63
+    for member in archive.infolist():
+        if re.search(r"^[/\\]|^\w:|(^|[/\\])\.\.([/\\]|$)", member.filename):
+            raise UserError(f"{path} holds {member.filename}, which leaves its folder. Pack it again.")
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.flag_bits & 1:
+            raise UserError(f"{path} is encrypted, or compressed in an unusual way. Unpack it first.")
+    allowed = most_bytes or max(ALWAYS_ALLOWED, MOST_RATIO * path.stat().st_size)
+    if (size := sum(member.file_size for member in archive.infolist())) > allowed:
+        raise UserError(f"{path} unpacks to {size:,} bytes, more than the {allowed:,} allowed. Check it.")
+    return archive
+
+
+class Tree:
+    """A source's files. Archives stay open, and copies in `scratch` stay, until `resources` closes."""
+
+    def __init__(self, source: Path, scratch: Path, resources: ExitStack) -> None:
+        self.source, self._scratch, self._resources = source, scratch, resources
+        self.files = list(files_below(source)) if source.is_dir() else self._members(source, "")
+        # Only their images count, and an unpacked copy hides them.
+        self.packed: list[File] = []
+        for file in self.files:
+            if extension(file.name) == ".zip" and re.search("image|train|val|test", file.base.lower()):
+                self.packed += self._members(self.on_disk(file), f"{file.name[:-4]}/")
+
+    def on_disk(self, file: File) -> Path:
+        """Tables and inner archives cannot be read in place."""
+        if file.member is None:
+            return Path(str(file))
+        if file.member.file_size > shutil.disk_usage(self._scratch).free:
+            raise UserError(f"{file} is larger than the free space in {self._scratch.parent}. Make room.")
+        folder = Path(mkdtemp(prefix="unpacked-", dir=self._scratch))
+        self._resources.callback(shutil.rmtree, folder)
+        with file.open() as stream, (folder / file.base).open("wb") as copy:
+            shutil.copyfileobj(stream, copy)
+        return folder / file.base
+
+    def _members(self, path: Path, prefix: str) -> list[File]:
+        archive = open_archive(path, self._resources)
+        names = (
+            (re.sub(r"^(\./)+", "", member.filename.replace("\\", "/")), member)
+            for member in archive.infolist()
+        )
+        return [
+            File(prefix + name, archive, member)
+            for name, member in sorted(names, key=lambda pair: pair[0])
+            if name and not re.search(r"(^|/)(\.|~\$)|/$", name)
+        ]

@@ -1,0 +1,161 @@
+"""A table's file as rows of text: delimited text, an Excel workbook or JSON Lines."""
+
+import csv
+import json
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from medvlfm.data.files import open_archive
+from medvlfm.errors import UserError
+
+SEPARATORS = ",\t;|"
+MOST_LINES_ABOVE_HEADER = 20
+MOST_TABLE_BYTES, MOST_LINE_CHARACTERS, MOST_ROWS, MOST_COLUMNS = 512 * 2**20, 2**20, 5_000_000, 1000
+WORKBOOKS, JSON_LINES = (".xlsx", ".xlsm"), (".jsonl", ".ndjson")
+UNREAD_WORKBOOKS = (".xls", ".ods", ".numbers")
+TABLE_EXTENSIONS = (".csv", ".tsv", *WORKBOOKS, *JSON_LINES, *UNREAD_WORKBOOKS)
+
+# Each row's line number and cells.
+Lines = Iterator[tuple[int, list[str]]]
+
+
+class Grid(NamedTuple):
+    """One way to read a file: by one separator, or as one sheet."""
+
+    # The rows among which the header may be.
+    opening: list[tuple[int, list[str]]]
+    below: Callable[[int], Lines]
+    separator: str | None = None
+    sheet: str | None = None
+
+
+def grids(path: Path, resources: ExitStack) -> list[Grid]:
+    if not path.is_file():
+        raise UserError(f"{path} is not a file. Check the path.")
+    if path.stat().st_size > MOST_TABLE_BYTES:
+        raise UserError(
+            f"{path} is larger than {MOST_TABLE_BYTES >> 20} MiB. Leave out columns, or divide it."
+        )
+    if (ending := path.suffix.lower()) in UNREAD_WORKBOOKS:
+        raise UserError(
+            f"{path} is a workbook of a kind that is not read. Save it as .xlsx or as 'CSV UTF-8'."
+        )
+    if ending in WORKBOOKS:
+        return _sheets(path, resources)
+    if ending in JSON_LINES:
+        keys = list(dict.fromkeys(key for _, record in _records(path) for key in record))[:MOST_COLUMNS]
+        return [
+            Grid(
+                [(0, keys)],
+                lambda _: ((at, [as_text(r.get(key)) for key in keys]) for at, r in _records(path)),
+            )
+        ]
+    opening = [line[: csv.field_size_limit()] for line in islice(lines(path), MOST_LINES_ABOVE_HEADER + 1)]
+
+    def cells(line: str, separator: str) -> list[str]:  # Line by line: a title may hold a lone quote.
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+    return [
+        Grid(
+            [(at, cells(line, mark)) for at, line in enumerate(opening, 1)],
+            partial(_delimited, path, mark),
+            mark,
+        )
+        for mark in SEPARATORS
+    ]
+
+
+def lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            for number, line in enumerate(iter(partial(file.readline, MOST_LINE_CHARACTERS + 1), ""), 1):
+                if len(line) > MOST_LINE_CHARACTERS:
+                    raise UserError(
+                        f"{path}, line {number}: over {MOST_LINE_CHARACTERS:,} characters. Shorten it."
+                    )
+                _check_rows(number, path)
+                yield line
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return "; ".join(map(str, value))
+    whole = isinstance(value, float) and value.is_integer()
+    return "" if value is None else str(int(value) if whole else value)
+
+
+def _check_rows(number: int, path: Path) -> None:
+    if number > MOST_ROWS:
+        raise UserError(f"{path} has more than {MOST_ROWS:,} lines. Divide it.")
+
+
+def _delimited(path: Path, separator: str, header_line: int) -> Lines:
+    reader = csv.reader(
+        islice(lines(path), header_line, None), delimiter=separator, strict=True, skipinitialspace=True
+    )
+    line = header_line + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = header_line + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line}: {error}. Close each double quote, and write one inside a cell as two."
+        ) from None
+
+
+def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(lines(path), 1):
+        try:
+            # Numbers stay as they were typed: 1.10 and 1.1 may be two IDs.
+            yield number, json.loads(line.strip() or "{}", parse_float=str, parse_int=str) | {}
+        except (ValueError, TypeError, RecursionError):
+            raise UserError(f"{path}, line {number}: not a JSON object. Write one object a line.") from None
+
+
+def _sheets(path: Path, resources: ExitStack) -> list[Grid]:
+    import openpyxl
+
+    def rows(sheet: Any, header_line: int) -> Lines:
+        try:
+            for number, row in enumerate(sheet.iter_rows(min_row=header_line + 1), header_line + 1):
+                _check_rows(number, path)
+                yield number, list(map(_shown, row[:MOST_COLUMNS]))
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(
+                f"{path} is a damaged workbook ({type(error).__name__}). Save it again."
+            ) from None
+
+    open_archive(path, resources, MOST_TABLE_BYTES)
+    warnings.filterwarnings("ignore", module="openpyxl")  # About styles and other parts that we do not read.
+    try:
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True, keep_links=False)
+    except Exception as error:
+        raise UserError(f"{path} is a damaged workbook ({type(error).__name__}). Save it again.") from None
+    resources.callback(book.close)
+    sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    for sheet in sheets:
+        sheet.reset_dimensions()  # Some programs state too few rows, and the rest would be lost.
+    return [
+        Grid(
+            list(islice(rows(sheet, 0), MOST_LINES_ABOVE_HEADER + 1)), partial(rows, sheet), sheet=sheet.title
+        )
+        for sheet in sheets
+    ]
+
+
+def _shown(cell: Any) -> str:
+    """Excel stores a typed 007 as 7, and a format may give the zeros back."""
+    text = as_text(cell.value)
+    return (
+        text.zfill(len(cell.number_format)) if text.isdecimal() and set(cell.number_format) == {"0"} else text
+    )

@@ -1,0 +1,28 @@
+"""The shapes that data sets take on disk. Each module's `read` gives a source's entries, or None."""
+
+from collections.abc import Callable
+
+from medvlfm.data.layouts import challenge, coco, parquet, roco, sidecars, table
+from medvlfm.data.layouts.entries import Entry, Source
+from medvlfm.errors import UserError
+
+# The first that recognises a source reads it.
+LAYOUTS: dict[str, Callable[[Source], list[Entry] | None]] = {
+    "ROCOv2 or ImageCLEFmedical": challenge.read,
+    "ROCO": roco.read,
+    "parquet": parquet.read,
+    "COCO captions": coco.read,
+    "a table": table.read,
+    "text files beside images": sidecars.read,
+}
+
+
+def find_entries(source: Source) -> tuple[str, list[Entry]]:
+    """The layout's name, and an entry for each row and each image."""
+    for name, read in LAYOUTS.items():
+        if (entries := read(source)) is not None:
+            return name, entries
+    raise UserError(
+        f"{source.path} has no caption table, such as train_captions.csv, and no .txt beside its images. "
+        "Give the folder that holds the images and a table with the columns ID and Caption."
+    )

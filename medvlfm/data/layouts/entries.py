@@ -1,0 +1,69 @@
+"""What all layouts share: an entry for each input row, and the names of splits."""
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from medvlfm.data.columns import Chosen
+from medvlfm.data.files import File, Tree
+from medvlfm.data.shards import SPLIT_WORDS
+
+
+class Picture(Protocol):
+    def read(self) -> bytes: ...
+
+    def stamp(self) -> Any: ...
+
+
+@dataclass(slots=True)
+class Entry:
+    """An input row with its image, or with the problem that keeps it out of the shards."""
+
+    id: str
+    origin: str
+    # None if the source has no splits.
+    split: str | None = None
+    # None for a test image whose caption is secret.
+    caption: str | None = None
+    image: Picture | None = None
+    concepts: Sequence[str] = ()
+    manual_concepts: Sequence[str] = ()
+    article: str | None = None
+    patient: str | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    tree: Tree
+    # The files that may hold captions: all, or the one that the user named.
+    documents: list[File]
+    images: list[File]
+    chosen: Chosen
+
+
+def concepts_in(text: str) -> list[str]:
+    """pandas leaves `nan` in an empty cell, and a list's brackets and quotes in a full one."""
+    return [sys.intern(word) for word in re.findall(r"[^;,\s\[\]'\"]+", text) if word != "nan"]
+
+
+def usual_split(word: str) -> str | None:
+    return next((name for name, known in SPLIT_WORDS.items() if re.fullmatch(known, word.lower())), None)
+
+
+def split_in(path: str) -> str | None:
+    """The split that the last such word in a path names."""
+    return next(filter(None, map(usual_split, reversed(re.findall("[A-Za-z]+", path)))), None)
+
+
+def split_of_folder(folder: str) -> str | None:
+    """Stricter, since an image's folder may be named after anything, such as a stress test."""
+    words = (
+        re.fullmatch(r"(?:.*_(?=.*_images))?([a-z]+)(\d*|[_-]?(images|set|data))", part)
+        for part in folder.lower().split("/")
+    )
+    return next(filter(None, (usual_split(word[1]) for word in words if word)), None)

@@ -1,0 +1,57 @@
+"""An image's bytes without its metadata, which may name a patient, a clinic or a place."""
+
+import re
+from io import BytesIO
+
+import numpy as np
+from PIL import Image
+
+_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_JFIF = b"\xff\xe0\x00\x10JFIF\x00\x01\x01\x00\x00\x01\x00\x01\x00\x00"
+_END_OF_IMAGE, _APP0, _APP14 = 0xD9, 0xE0, 0xEE
+_PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
+
+
+def scrubbed(data: bytes, image: Image.Image, format_name: str | None) -> tuple[bytes, str]:
+    """Bytes that decode to `image`, and their extension. JPEG and PNG are not compressed again."""
+    if format_name in ("JPEG", "MPO"):  # Pillow's name for the JPEG files of many cameras.
+        return _bare_jpeg(data), "jpg"
+    if format_name == "PNG":
+        return _bare_png(data), "png"
+    return encoded(image, "PNG", compress_level=3), "png"
+
+
+def encoded(image: Image.Image, format_name: str, **options: int) -> bytes:
+    buffer = BytesIO()
+    Image.fromarray(np.asarray(image)).save(
+        buffer, format_name, **options
+    )  # A copy has no comment or profile.
+    return buffer.getvalue()
+
+
+def _bare_jpeg(data: bytes) -> bytes:
+    pieces, kept_from, at = list[bytes](), 0, 2
+    while marker := _JPEG_MARKER.search(data, at):
+        start, kind = marker.start(), marker[0][1]
+        if kind == _END_OF_IMAGE:  # Further images and their tags may follow.
+            return b"".join([*pieces, data[kept_from : marker.end()]])
+        at = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
+        if kind >= _APP0:
+            pieces.append(data[kept_from:start])
+            kept_from, body = at, data[start + 4 : at]
+            # These two tell a decoder the colour space.
+            if kind == _APP0 and body.startswith(b"JFIF\0"):
+                pieces.append(_JFIF)
+            elif kind == _APP14 and body.startswith(b"Adobe") and len(body) >= 12:
+                pieces.append(b"\xff\xee\x00\x0e" + body[:12])
+    return b"".join([*pieces, data[kept_from:]])
+
+
+def _bare_png(data: bytes) -> bytes:
+    pieces, at, name = [data[:8]], 8, b""
+    while at < len(data) and name != b"IEND":
+        name, end = data[at + 4 : at + 8], at + 12 + int.from_bytes(data[at : at + 4])
+        if name in _PNG_PIXEL_CHUNKS:
+            pieces.append(data[at:end])
+        at = end
+    return b"".join(pieces)

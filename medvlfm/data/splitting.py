@@ -1,0 +1,128 @@
+"""Gives each entry its split, and settles which of them can be used."""
+
+import hashlib
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from medvlfm.console import say
+from medvlfm.data.files import File
+from medvlfm.data.images import DICOM_OPENING, extension, is_dicom
+from medvlfm.data.layouts.entries import Entry, split_of_folder
+from medvlfm.errors import BadSample, UserError
+
+MOST_CAPTION_CHARACTERS = 2**17
+
+
+def sort_into_splits(entries: list[Entry], holdout: float) -> dict[str, list[Entry]]:
+    """In the source's order. A patient's ID is replaced by a number that says nothing about it."""
+    usable = [entry for entry in entries if not entry.problem]
+    if not any(entry.split for entry in usable):
+        folders = [split_of_folder(e.image.folder) if isinstance(e.image, File) else None for e in usable]
+        for entry, folder in zip(usable, folders, strict=True) if all(folders) and "train" in folders else ():
+            entry.split = folder
+    if nameless := [entry for entry in usable if not entry.split]:
+        if len(nameless) < len(usable):
+            raise UserError(
+                f"The split of {nameless[0].origin} is unclear. Put train, valid or test in its name."
+            )
+        _check_rows(usable)
+        _make_splits([entry for entry in usable if not entry.problem], holdout)
+    else:
+        _check_rows(usable)
+        _note_shared_groups(usable)
+    numbers: dict[str, str] = {}
+    splits: dict[str, list[Entry]] = {"train": [], "valid": [], "test": []}
+    for entry in entries:
+        if entry.patient:
+            entry.patient = numbers.setdefault(_key(entry.patient), f"patient-{len(numbers) + 1}")
+        splits.setdefault(entry.split or "train", []).append(entry)
+    return splits
+
+
+def _key(name: str) -> str:
+    return name.casefold()
+
+
+def _check_rows(entries: list[Entry]) -> None:
+    secret = not any(entry.caption for entry in entries if entry.split == "test")
+    first: dict[tuple[str | None, str], Entry] = {}
+    for entry in entries:
+        if secret and entry.split == "test":
+            entry.caption = None
+        if entry.caption == "":
+            entry.problem = f"{entry.id} has an empty caption. Add one."
+        elif len(entry.caption or "") > MOST_CAPTION_CHARACTERS:
+            entry.problem = (
+                f"{entry.id} has a caption of over {MOST_CAPTION_CHARACTERS:,} characters. Shorten it."
+            )
+        elif (entry.caption or "").encode(errors="replace").decode() != (entry.caption or ""):
+            entry.problem = f"{entry.id} has half of a character in its caption. Correct it."
+        elif (other := first.setdefault((entry.split, entry.id), entry)) is not entry:
+            if other.image is entry.image or not isinstance(entry.image, File):
+                entry.problem = (
+                    f"{entry.id} already has a caption on {other.origin.rpartition(', ')[2]}. Keep one row."
+                )
+            else:
+                entry.problem = (
+                    f"{other.image} and {entry.image} would both get the ID {entry.id}. Change one."
+                )
+
+
+def _make_splits(entries: list[Entry], holdout: float) -> None:
+    """Whole groups are dealt in an order that their names fix, so the rows' order does not matter."""
+    with ThreadPoolExecutor() as pool:
+        scans = [entry for entry in entries if not entry.patient and _may_be_dicom(entry)]
+        for entry, patient in zip(scans, pool.map(_patient_in_header, scans), strict=True):
+            entry.patient = patient
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[_key(entry.patient or entry.article or f"/{entry.id}")].append(entry)
+    waiting = sorted(groups, key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest())
+    wanted, sizes = holdout * len(entries), Counter[str]()
+    largest = max(waiting, key=lambda name: len(groups[name]), default=None)
+    for name in waiting:
+        # A group goes where it brings the size closer to the wanted one. Training always gets the largest.
+        short = (s for s in ("valid", "test") if sizes[s] + len(groups[name]) / 2 <= wanted or not sizes[s])
+        split = next(short, "train") if holdout and name != largest else "train"
+        sizes[split] += len(groups[name])
+        for entry in groups[name]:
+            entry.split = split
+    if entries:
+        unit = (
+            "patient"
+            if any(e.patient for e in entries)
+            else "article"
+            if any(e.article for e in entries)
+            else None
+        )
+        kept = (
+            f"Each {unit}'s images stay together."
+            if unit
+            else ("No column names a patient or article, so one patient's images may lie in two.")
+        )
+        say(f"The source has no splits, so they are drawn at random. {kept}")
+
+
+def _may_be_dicom(entry: Entry) -> bool:
+    return isinstance(entry.image, File) and extension(entry.image.name) not in (".jpg", ".jpeg", ".png")
+
+
+def _patient_in_header(entry: Entry) -> str | None:
+    assert isinstance(entry.image, File)
+    with suppress(BadSample), entry.image.open() as stream:
+        if is_dicom(stream.read(DICOM_OPENING)):
+            from medvlfm.data.dicom import patient_of
+
+            stream.seek(0)
+            return patient_of(stream)
+    return None
+
+
+def _note_shared_groups(entries: list[Entry]) -> None:
+    places = defaultdict(set)
+    for entry in entries:
+        if entry.patient:
+            places[_key(entry.patient)].add(entry.split)
+    if shared := sum(len(splits) > 1 for splits in places.values()):
+        say(f"Patients with images in two splits: {shared:,}. Scores on those will be too high.")

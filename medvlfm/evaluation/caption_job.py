@@ -1,0 +1,133 @@
+"""The `caption` command: rows are written as they are made, and an unfinished file is continued."""
+
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from medvlfm.cache import digest
+from medvlfm.checkpoints.files import write_whole
+from medvlfm.checkpoints.run import find_checkpoint
+from medvlfm.console import say
+from medvlfm.data.inputs import Input, find_inputs
+from medvlfm.errors import SharedError, UserError
+from medvlfm.evaluation.captioning import caption_inputs, made_by
+from medvlfm.evaluation.journal import Journal, unfinished_mark
+from medvlfm.inference.caption import Caption, as_table
+from medvlfm.inference.captioner import Captioner, check_index
+from medvlfm.recipes import load_trained_recipe
+from medvlfm.runtime.ranks import Ranks
+
+
+def caption(
+    model: str,
+    paths: Sequence[str],
+    overrides: Sequence[str],
+    ranks: Ranks,
+    out: Path | None = None,
+    split: str | None = None,
+    details: bool = False,
+) -> None:
+    with ranks.together():
+        inputs = find_inputs(paths, split)
+        run, checkpoint = find_checkpoint(model)
+        step = checkpoint.manifest.step
+        check_index(run, load_trained_recipe(run.recipe_path, overrides), step, details=details)
+    ranks.agree({"the number of images": len(inputs)})
+    captioner = Captioner.load(model if run.is_export else f"{run.folder}@{step}", overrides, ranks)
+    say(f"Captioning {len(inputs):,} images with step {step} of {model} ({captioner.execution}).")
+    job = _Job(captioner, inputs, details, ranks)
+    identity = digest([made_by(checkpoint, captioner.recipe, captioner.execution), details])
+    if problems := job.to_file(out, identity) if out else job.to_standard_output():
+        raise SharedError(
+            "\n".join([f"{len(problems):,} of {len(inputs):,} images have no caption.", *problems])
+        )
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Both ways of writing return a message for each unreadable image."""
+
+    captioner: Captioner
+    inputs: Sequence[Input]
+    details: bool
+    ranks: Ranks
+
+    def to_standard_output(self) -> list[str]:
+        def show(captions: Mapping[int, Caption], header: bool = False) -> None:
+            if self.ranks.first:
+                sys.stdout.buffer.write(self._table(captions, header))
+                sys.stdout.flush()
+
+        show({}, header=True)
+        if self.ranks.size == 1:  # Several ranks do not finish their captions in order.
+            return self._caption({}, show)[1]
+        captions, problems = self._caption({}, lambda _: None)
+        show(captions)
+        return problems
+
+    def to_file(self, out: Path, identity: str) -> list[str]:
+        def keep(made: dict[int, Caption]) -> None:
+            journal.add(made)
+            if self.ranks.first:
+                with out.open("ab") as file:
+                    file.write(self._table(made, header=False))
+
+        journal = _open_journal(out, identity, self.inputs, self.ranks)
+        self.ranks.on_first(lambda: write_whole(out, self._table(journal.captions)))
+        captions, problems = self._caption(journal.captions, keep)
+        self.ranks.on_first(lambda: _finish(out, self._table(captions) if captions else None))
+        if captions:
+            say(f"Wrote {len(captions):,} captions to {out}.")
+        return problems
+
+    def _caption(
+        self, known: Mapping[int, Caption], on_batch: Callable[[dict[int, Caption]], None]
+    ) -> tuple[dict[int, Caption], list[str]]:
+        captions, problems = caption_inputs(
+            self.captioner, self.inputs, self.ranks, details=self.details, known=known, on_batch=on_batch
+        )
+        return captions, list(problems.values())
+
+    def _table(self, captions: Mapping[int, Caption], header: bool = True) -> bytes:
+        return as_table(
+            ((self.inputs[at].id, made) for at, made in captions.items()), self.details, header=header
+        )
+
+
+def _open_journal(out: Path, job: str, inputs: Sequence[Input], ranks: Ranks) -> Journal:
+    folder, keys = (
+        unfinished_mark(out),
+        ranks.on_first(lambda: [f"{image.id} {image.stamp()}" for image in inputs]),
+    )
+
+    def claim() -> None:
+        mark = folder / "job.txt"
+        if not (mark.is_file() and mark.read_text() == job):
+            if out.exists():
+                raise UserError(
+                    f"{out} was begun with another model or settings. Repeat those, or delete it."
+                )
+            for stale in folder.glob(".captions-*.jsonl"):
+                stale.unlink()
+            folder.mkdir(exist_ok=True)
+            write_whole(mark, job)
+
+    ranks.on_first(claim)
+    journal = Journal(folder, keys, ranks)
+    if ranks.on_first(out.exists) and {key.rpartition(" ")[0] for key in journal.stored} - {
+        i.id for i in inputs
+    }:
+        raise SharedError(f"{out} was begun on other images. Name those too, or choose another --out.")
+    if journal.captions:
+        say(f"{len(journal.captions):,} of them are already in {out}.")
+    return journal
+
+
+def _finish(out: Path, table: bytes | None) -> None:
+    if table is None:
+        out.unlink()
+    else:
+        write_whole(out, table)
+    shutil.rmtree(unfinished_mark(out))

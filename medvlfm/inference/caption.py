@@ -1,0 +1,30 @@
+"""A caption with what is known about it."""
+
+import io
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from medvlfm.data.tables import write_rows
+
+
+class Caption(NamedTuple):
+    text: str
+    # Its mean ROUGE-1 against the captions of similar training images, which estimates its own.
+    confidence: float | None = None
+    # The ID of the training image whose caption it is, and that image's cosine similarity.
+    source: str | None = None
+    similarity: float | None = None
+    # The group that a classifier put the image in.
+    group: str | None = None
+
+
+def as_table(captions: Iterable[tuple[str, Caption]], details: bool, *, header: bool = True) -> bytes:
+    """CSV in UTF-8 under any locale. A file name that is not UTF-8 keeps its bytes."""
+    text, width = io.StringIO(), len(Caption._fields) if details else 1
+    write_rows(text, [["ID", "Caption", *map(str.capitalize, Caption._fields[1:width])]] if header else [])
+    write_rows(text, ([name, *map(_cell, caption[:width])] for name, caption in captions))
+    return text.getvalue().encode(errors="surrogateescape")
+
+
+def _cell(value: str | float | None) -> str | float:
+    return "" if value is None else round(value, 4) if isinstance(value, float) else value

@@ -1,0 +1,37 @@
+"""KDE's captions: those of similar training images in the predicted group."""
+
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from medvlfm.config.kde import KdeRecipe
+from medvlfm.inference.caption import Caption
+from medvlfm.inference.consensus import Ballot, Consensus
+from medvlfm.models.classifier import Classifier
+from medvlfm.retrieval.filters import filtered
+from medvlfm.retrieval.groups import group_names
+from medvlfm.retrieval.index import Index
+from medvlfm.runtime.ranks import Ranks
+
+
+class Retriever:
+    def __init__(self, model: Classifier, recipe: KdeRecipe, index: Index, ranks: Ranks) -> None:
+        self._model, self._config, self._index = model, recipe.decode, index
+        self._names = group_names(recipe.model.groups)
+        self._filtered = lru_cache(2**16)(partial(filtered, config=recipe.decode))
+        self._consensus = Consensus(recipe.decode, lambda: index, ranks)
+
+    def __call__(self, pixels: Tensor, details: bool) -> list[Caption]:
+        features, votes = self._model.features(pixels), self._config.strategy == "consensus"
+        # A group without training images has no caption to give, so the next likeliest takes its place.
+        groups = self._model(features).cpu().masked_fill(self._index.group_sizes == 0, -torch.inf).argmax(1)
+        count = self._config.neighbours if votes or details else 1
+        neighbours = self._index.search(self._model.descriptor(features), count, groups)
+        found = [
+            [Caption(self._filtered(n.caption), None, n.id, n.similarity, self._names[group]) for n in row]
+            for row, group in zip(neighbours, groups.tolist(), strict=True)
+        ]
+        if count == 1:
+            return [nearest for (nearest,) in found]
+        return self._consensus.decide([Ballot(row if votes else row[:1], row) for row in found])

@@ -1,0 +1,68 @@
+"""CIDEr-D: by pycocoevalcap for a corpus, and as a matrix product for many pairs of a few texts."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from pycocoevalcap.cider.cider import Cider as CocoCider
+from pycocoevalcap.cider.cider_scorer import precook
+
+from medvlfm.errors import UserError
+from medvlfm.metrics.overlap import Weights, overlap
+from medvlfm.metrics.scorer import Answer, Corpus, Question, Scorer, mean_of
+
+ORDERS, SIGMA, SCALE = 4, 6.0, 10.0
+
+
+class _Text(NamedTuple):
+    """With each repeat of an n-gram as its own key, the shared keys clip the candidate's count."""
+
+    as_candidate: Weights
+    as_reference: Weights
+    bigrams: int
+
+
+def _weigh(text: str, documents: Counter[tuple[str, ...]], total: int) -> _Text:
+    counts, squares = precook(text), [0.0] * (ORDERS + 1)
+    rarity = {ngram: math.log(total / (documents[ngram] or 1)) for ngram in counts}
+    for ngram, count in counts.items():
+        squares[len(ngram)] += (count * rarity[ngram]) ** 2
+    norms = [math.sqrt(square) or 1 for square in squares]
+    keys = [(ngram, repeat) for ngram, count in counts.items() for repeat in range(count)]
+    return _Text(
+        {key: 1 / norms[len(key[0])] for key in keys},
+        {key: counts[key[0]] * rarity[key[0]] ** 2 / norms[len(key[0])] for key in keys},
+        max(0, len(text.split()) - 1),
+    )
+
+
+class Cider(Scorer):
+    formulas: ClassVar = {"cider": mean_of(0)}
+    method = "CIDEr-D, pycocoevalcap 1.2"
+
+    def measure(self, corpus: Corpus, parts: Sequence[list[int]]) -> Iterator[np.ndarray]:
+        if not any(reference.split() for reference in corpus.references):
+            raise UserError("Every reference is empty once cleaned.")
+        references, candidates = (
+            {at: [text] for at, text in enumerate(side)} for side in (corpus.references, corpus.candidates)
+        )
+        _, scores = CocoCider().compute_score(references, candidates)
+        for rows in parts:
+            yield np.stack([scores[rows], np.ones(len(rows))], -1)
+
+    def judge(self, name: str, background: Sequence[str]) -> Answer:
+        if len(background) < 2:
+            raise UserError("CIDEr weighs words by the training captions, and needs at least two.")
+        documents = Counter(ngram for text in background for ngram in precook(text))
+        weigh = lru_cache(4096)(lambda text: _weigh(text, documents, len(background)))
+
+        def cider(question: Question) -> np.ndarray:
+            rows, columns = list(map(weigh, question.candidates)), list(map(weigh, question.references))
+            cosines = overlap([row.as_candidate for row in rows], [column.as_reference for column in columns])
+            gaps = np.subtract.outer([row.bigrams for row in rows], [column.bigrams for column in columns])
+            return SCALE / ORDERS * cosines * np.exp(-(gaps**2) / (2 * SIGMA**2))
+
+        return lambda questions: list(map(cider, questions))

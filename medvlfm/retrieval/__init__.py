@@ -1,0 +1,1 @@
+"""Finding the training images that resemble a new one."""

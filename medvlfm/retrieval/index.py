@@ -1,0 +1,106 @@
+"""The training images' features and captions, and exact search among them."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from torch.nn import functional as F
+
+from medvlfm.checkpoints.files import write_whole
+from medvlfm.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+class Entry(NamedTuple):
+    id: str
+    caption: str
+    group: int
+
+
+class Neighbour(NamedTuple):
+    id: str
+    caption: str
+    similarity: float
+
+
+@dataclass(frozen=True)
+class Index:
+    """Rows are sorted by group, so that a search reads only its own."""
+
+    entries: Sequence[Entry]
+    # Unit vectors, rounded as they are stored.
+    vectors: Tensor
+    centre: Tensor
+    # Where each group starts, and the last one ends.
+    bounds: Tensor
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry], features: Tensor, groups: int, *, centred: bool) -> Self:
+        """`centred` takes away what all images share before they are compared."""
+        numbers, order = torch.tensor([entry.group for entry in entries]).sort(stable=True)
+        centre = features.mean(0) if centred else torch.zeros(features.shape[1])
+        vectors = F.normalize(features[order].sub_(centre)).half().float()
+        bounds = F.pad(numbers.bincount(minlength=groups).cumsum(0), (1, 0))
+        return cls([entries[at] for at in order.tolist()], vectors, centre, bounds)
+
+    @property
+    def group_sizes(self) -> Tensor:
+        return self.bounds.diff()
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, vectors=self.vectors.to(device), centre=self.centre.to(device))
+
+    def search(self, features: Tensor, count: int, groups: Tensor | None = None) -> list[list[Neighbour]]:
+        """For each row, the most similar images of its group by cosine, best first."""
+        queries, found = F.normalize(features.float() - self.centre), {}
+        groups = torch.zeros(len(queries), dtype=torch.long) if groups is None else groups.cpu()
+        for group in groups.unique().tolist():
+            (rows,) = (groups == group).nonzero(as_tuple=True)
+            start, stop = self.bounds[group : group + 2].tolist()
+            cosines, places = (queries[rows] @ self.vectors[start:stop].T).topk(min(count, stop - start))
+            for row, values, numbers in zip(
+                rows.tolist(), cosines.tolist(), (places + start).tolist(), strict=True
+            ):
+                found[row] = [
+                    Neighbour(self.entries[at].id, self.entries[at].caption, min(value, 1.0))
+                    for at, value in zip(numbers, values, strict=True)
+                ]
+        return [found[row] for row in range(len(queries))]
+
+    def write(self, path: Path) -> None:
+        entries = torch.frombuffer(bytearray(json.dumps(self.entries).encode()), dtype=torch.uint8)
+        tensors = {
+            "entries": entries,
+            "vectors": self.vectors.half(),
+            "centre": self.centre,
+            "bounds": self.bounds,
+        }
+        about = json.dumps({"format_version": FORMAT_VERSION, "crc32": _checksum(tensors)})
+        write_whole(path, safetensors.torch.save(tensors, {"medvlfm": about}))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            with safe_open(path, "pt") as file:
+                about = json.loads(file.metadata()["medvlfm"])
+                tensors = {name: file.get_tensor(name) for name in about["crc32"]}
+            if about["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{path} has the newer format {about['format_version']}. Upgrade medvlfm.")
+            if about["crc32"] != _checksum(tensors):
+                raise ValueError
+        except (SafetensorError, ValueError, KeyError, TypeError):
+            raise UserError(f"{path} is damaged. Copy it again, or delete it and repeat `train`.") from None
+        entries = [Entry(*fields) for fields in json.loads(tensors["entries"].numpy().tobytes())]
+        return cls(entries, tensors["vectors"].float(), tensors["centre"], tensors["bounds"])
+
+
+def _checksum(tensors: dict[str, Tensor]) -> dict[str, int]:
+    return {name: zlib.crc32(tensor.numpy().data) for name, tensor in tensors.items()}

@@ -1,0 +1,106 @@
+"""Self-critical tuning: the model draws captions, and learns from those that score above its others."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
+
+from medvlfm.checkpoints.run import Run
+from medvlfm.config import Recipe
+from medvlfm.data.inputs import ShardInput
+from medvlfm.data.order import Purpose, derive_seed
+from medvlfm.data.stream import MicroBatch, Pick
+from medvlfm.decoding.sampling import sample
+from medvlfm.errors import SharedError
+from medvlfm.metrics.judge import Judge, Mix
+from medvlfm.metrics.scorer import Question
+from medvlfm.runtime.ranks import Ranks
+from medvlfm.runtime.sharding import in_lockstep
+from medvlfm.training.captioning import CaptioningTask
+from medvlfm.training.rewards import Flaws, advantages
+from medvlfm.training.task import Batch, Loss, Setting
+
+
+def reward_mix(recipe: Recipe, ranks: Ranks) -> Mix:
+    with ranks.together():
+        return Mix(recipe.reward.metrics or [], "reward.metrics", ranks, images=True)
+
+
+class RewardingTask(CaptioningTask):
+    logged_per_sample = ("reward", "flawed")
+
+    def __init__(self, recipe: Recipe, setting: Setting, origin: Run | None) -> None:
+        if origin is None:
+            raise SharedError("reward.metrics tunes a model that can already caption. Name it with --init.")
+        super().__init__(recipe, setting, origin)
+        self._mix = reward_mix(recipe, setting.ranks)
+        self._background = setting.ranks.on_first(lambda: list(setting.stream.some_captions()))
+        self._flaws = Flaws(self._background)
+        drawing = {"samples": recipe.reward.samples, "temperature": recipe.reward.temperature}
+        self._sampling = recipe.decode.model_copy(update=drawing)
+
+    def build(self, *, fresh: bool) -> None:
+        super().build(fresh=fresh)
+        self._judge = Judge(self._mix, self._background)
+
+    def collate(self, samples: MicroBatch) -> Batch:
+        tensors, weight = super().collate(samples)
+        return Batch((*tensors, samples.picks, samples.captions), weight)
+
+    def loss(self, tensors: Any) -> Loss:
+        keys, images, text, picks, references = tensors
+        config = self.recipe.reward
+        visual_tokens = self.model.read_features(self.features(keys, images))
+        drawn = self._draw(visual_tokens, picks)
+        rewards, flawed = self._reward(drawn, picks, references)
+
+        # One pass reads the references and then the samples: a sharded model is gathered for each pass.
+        captions = self.encode(references) + [[*self.opening, *row] for samples in drawn for row in samples]
+        both = tree_map_only(Tensor, lambda tensor: tensor.to(visual_tokens.device), self.pack(captions))
+        repeated = torch.cat([visual_tokens, visual_tokens.repeat_interleave(config.samples, 0)])
+        logits, known = self.model.caption_logits(repeated, both), len(text.targets)
+
+        on_references = F.cross_entropy(logits[:known], text.targets, reduction="sum")
+        likelihood = self.with_word_loss(on_references, visual_tokens, text)
+        surprise = F.cross_entropy(
+            logits[known:] / config.temperature, both.targets[known:], reduction="none"
+        )
+        owners = both.packing.owners[both.scored_places[known:]] - len(references)
+        weights = torch.from_numpy(advantages(rewards, flawed) / config.samples).flatten().to(surprise)
+        objective = (weights[owners] * surprise).sum() + config.likelihood * likelihood.objective
+        logged = {"reward": torch.tensor(rewards.mean(1).sum()), "flawed": torch.tensor(flawed.mean(1).sum())}
+        return Loss(objective, likelihood.logged | logged)
+
+    def _draw(self, visual_tokens: Tensor, picks: Sequence[Pick]) -> list[list[list[int]]]:
+        llm, ranks, sharded = self.model.llm, self.setting.ranks, self.setting.execution.sharded
+        seeds = [derive_seed(self.recipe.seed, Purpose.SAMPLES, pick.epoch, pick.position) for pick in picks]
+        in_step = in_lockstep(llm.network, llm.idle_pass, ranks) if sharded else nullcontext()
+        llm.eval()
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), in_step:
+            prompt, stop = self.model.prompt(visual_tokens, self.opening), self.vocabulary.stop
+            bonus = self.model.word_bonus(visual_tokens, self._sampling, stop)
+            drawn = sample(
+                llm, *prompt, stop, self._sampling, seeds or [0], None if bonus is None else bonus[:, None]
+            )
+        llm.train()
+        return drawn
+
+    def _reward(
+        self, drawn: list[list[list[int]]], picks: Sequence[Pick], references: Sequence[str]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each sample's score, and whether it is flawed."""
+        texts = [list(map(self.vocabulary.decode_caption, samples)) for samples in drawn]
+        cut_off = np.array([[self.vocabulary.stop not in tokens for tokens in samples] for samples in drawn])
+        flawed = cut_off | np.array([list(map(self._flaws.spoil, samples)) for samples in texts])
+        if not picks:
+            return np.zeros(flawed.shape), flawed
+        questions = [
+            Question(samples, [reference], ShardInput(*self.setting.stream.locate(pick.number)))
+            for samples, reference, pick in zip(texts, references, picks, strict=True)
+        ]
+        return np.stack(self._judge(questions))[..., 0], flawed
