@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test bench gpu-check gpu-tests gpu-training gpu-options gpu-agreement gpu-captioning java
+.PHONY: install demo test bench gpu-check gpu-tests gpu-training gpu-options gpu-agreement gpu-captioning java chromium
 
 install: .venv/.installed
 
@@ -13,7 +13,7 @@ install: .venv/.installed
 demo: install
 	$(BIN)/medvlfm demo
 
-test: install java
+test: install java chromium
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -32,8 +32,11 @@ gpu-tests: install
 gpu-training gpu-options gpu-agreement gpu-captioning: install
 	$(BIN)/python -m benchmarks $@ --out runs/$@.json
 
-# METEOR runs on Java. Where it cannot be installed unasked, its tests skip and say why.
-java:
-	@if ! command -v java >/dev/null && command -v apt-get >/dev/null && [ "$$(id -u)" = 0 ]; then \
-		apt-get update -qq && apt-get install -y -qq default-jre-headless; \
+# METEOR runs on Java, and the report is tested in Chromium.
+# Where one cannot be installed unasked, its tests skip and say why.
+java: PACKAGE := default-jre-headless
+chromium: PACKAGE := chromium
+java chromium:
+	@if ! command -v $@ >/dev/null && command -v apt-get >/dev/null && [ "$$(id -u)" = 0 ]; then \
+		apt-get update -qq && apt-get install -y -qq --no-install-recommends $(PACKAGE); \
 	fi

@@ -11,7 +11,7 @@ from medvlfm.demo.phantoms import write_phantoms
 from medvlfm.runtime.ranks import Ranks
 from medvlfm.training.job import train
 from tests.scoring_models import write_scoring_models
-from tests.support import tiny_recipe
+from tests.support import tiny_kde, tiny_recipe
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -51,6 +51,10 @@ def phantoms(tmp_path_factory):
     table.write_text(
         "\n".join([header, *(row + " no change" * (at % 5) ** 2 for at, row in enumerate(rows))])
     )
+    concepts = ["C0040405;C1", "C1306645;C0817096", "C1"]
+    for split, count in (("train", 13), ("valid", 2), ("test", 5)):
+        rows = (f"phantom_{split}_{at:04d},{concepts[at % 3]}\n" for at in range(count))
+        (folder / f"{split}_concepts.csv").write_text("ID,CUIs\n" + "".join(rows))
     return folder
 
 
@@ -66,6 +70,14 @@ def trained(shards, tmp_path_factory):
     """A finished run of 8 steps. Tests that change it work on a copy."""
     folder = tmp_path_factory.mktemp("run")
     train(tiny_recipe("train.save_every=3", "runtime.keep_checkpoints=9"), shards, folder, Ranks())
+    return folder
+
+
+@pytest.fixture(scope="session")
+def retriever(shards, tmp_path_factory):
+    """The same for KDE."""
+    folder = tmp_path_factory.mktemp("kde")
+    train(tiny_kde("train.save_every=3", "runtime.keep_checkpoints=9"), shards, folder, Ranks())
     return folder
 
 

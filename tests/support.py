@@ -117,3 +117,9 @@ def finish(process, status=0):
 
 def deepspeed(ranks):
     return "deepspeed", "--num_gpus", ranks, "--master_port", free_port(), "--module"
+
+
+def tiny_kde(*overrides):
+    tower = "{library: timm, name: test_resnet, size: 32, weights: random, lr_scale: 0.1}"
+    shared_keys = [key for key in TINY if not key.startswith("decode.")]
+    return load_recipe("kde", [f"model.towers=[{tower}]", *shared_keys, *overrides])

@@ -27,7 +27,17 @@ def test_captioning_files_then_scoring_equals_evaluating_shards(medvlfm, fluent,
     scored = json.loads(
         medvlfm("score", tmp_path / "files.csv", phantoms / "train_captions.csv", *QUICK, "--json").out
     )
-    arguments = ["--data", shards, "--split", "train", "--out", tmp_path / "shards.csv", *QUICK, "--json"]
+    arguments = [
+        "--data",
+        shards,
+        "--split",
+        "train",
+        "--keep-trained",
+        "--out",
+        tmp_path / "shards.csv",
+        *QUICK,
+        "--json",
+    ]
     evaluated = json.loads(medvlfm("evaluate", fluent, *arguments, "runtime.caption_batch=2").out)
     assert (tmp_path / "files.csv").read_text() == (tmp_path / "shards.csv").read_text()
     assert scored["metrics"] == evaluated["metrics"]
@@ -45,7 +55,7 @@ def test_caption_takes_overrides_and_prints_to_standard_output(medvlfm, fluent, 
 
 def test_ranks_give_the_result_of_one_process(medvlfm, fluent, phantoms, shards, tmp_path):
     fluent = shutil.copytree(fluent, tmp_path / "run", ignore=shutil.ignore_patterns("evaluations"))
-    arguments = ["evaluate", fluent, "--data", shards, "--split", "train", *QUICK, "--json"]
+    arguments = ["evaluate", fluent, "--data", shards, "--split", "train", "--keep-trained", *QUICK, "--json"]
     arguments.append("runtime.caption_batch=4")
     torchrun = ["torchrun", "--nproc-per-node=3", f"--master-port={free_port()}", "-m", "medvlfm"]
     out, _ = finish(start(*torchrun, *arguments, "--out", tmp_path / "captions.csv"))
@@ -138,6 +148,20 @@ def mistakes(tmp_path_factory, phantoms, shards, trained):
         ("evaluate run --data shards --against images/test_captions.csv", ["lacks phantom_valid_0000"]),
         ("evaluate run --data shards --out new --per-sample new", ["both name new"]),
         ("train demo --data shards --out new train.select_by=all", ["all is not one metric"]),
+        ("evaluate run --data shards --split train", ["trained on all of the split train", "--keep-trained"]),
+        ("caption run images/test --split test", ["--split is for shards"]),
+        ("caption run images/test decode.strategy=consensus decode.agreement=rogue1", ["decode.agreement"]),
+        (
+            "caption run images/test decode.strategy=consensus decode.agreement=clipscore",
+            ["looks at the image"],
+        ),
+        ("train demo --data shards --out new reward.metrics=cider", ["Name it with --init"]),
+        ("train demo --data shards --out new --init run reward.metrics=cidre", ["Did you mean cider"]),
+        ("export run --out images", ["images already exists"]),
+        ("export run --out new decode.strategy=consensus", ["--include-training-data"]),
+        ("report images --out new", ["images is not a run"]),
+        ("report run --out old.csv", ["old.csv already exists and is not a report"]),
+        ("prepare images --out new --column captoin=a", ["Did you mean caption"]),
         ("demo --out images", ["images exists and holds no demo", "Choose a new"]),
     ],
 )
@@ -153,7 +177,7 @@ def test_a_mistake_is_explained_and_overwrites_nothing(medvlfm, mistakes, monkey
 
 @pytest.mark.parametrize(
     ("module", "unwanted"),
-    [("cli", "torch"), ("evaluation.scoring", "torch"), ("evaluation.jobs", "deepspeed")],
+    [("cli", "torch"), ("evaluation.scoring", "torch"), ("evaluation.evaluate", "deepspeed")],
 )
 def test_heavy_libraries_load_only_where_needed(module, unwanted):
     out, _ = finish(

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from medvlfm.config import Recipe
+from medvlfm.config.kde import KdeRecipe
 from medvlfm.errors import UserError
 from medvlfm.recipes import BUILT_IN, _keys, changes_to_result, dump_recipe, load_recipe
 from tests.support import ROOT
@@ -94,7 +95,8 @@ def test_the_manual_lists_every_key():
     manual = (ROOT / "docs/recipes.md").read_text()
     keys = [
         re.sub(r"model\.towers\.0\.|model\.llm\.(?=name|weights|options|fp8)", "", key)
-        for key in _keys(Recipe, "0")
+        for kind in (Recipe, KdeRecipe)
+        for key in _keys(kind, "0")
     ]
     assert [key for key in keys if f"`{key}`" not in manual] == []
 

@@ -281,8 +281,9 @@ class Recipe(BaseRecipe):
 
     @property
     def index_images(self) -> int:
-        """Towers that train need a new index at each validation, so they get one only on request."""
-        usual = 0 if self.model.towers_train else INDEX_IMAGES
+        """Unasked, indexing stays cheap beside training. Towers that train would repeat it each time."""
+        seen = (self.train.max_steps or INDEX_IMAGES) * self.train.batch_size
+        usual = 0 if self.model.towers_train else min(seen, INDEX_IMAGES)
         return usual if self.train.index_images is None else self.train.index_images
 
     @model_validator(mode="after")

@@ -13,9 +13,9 @@ _SENTENCE_END = re.compile(
 )
 # "Source" counts only as a label: a caption may well show a source of bleeding, or a source image.
 _CREDIT = re.compile(r"\bpermission\b|\bsources?\s*:|\bcourtesy\b|©", re.IGNORECASE)
-_MARKS = r"arrows?|arrow ?heads?|circles?|circled|asterisks?|stars?"
+_MARKS = r"arrows?|arrow ?heads?|circles?(?! of)|circled|asterisks?|stars?"
 _ANNOTATION = re.compile(rf"\s?[(\[](?=[^()\[\]]*\b(?:{_MARKS})\b)[^()\[\]]{{1,40}}[)\]]", re.IGNORECASE)
-_FIGURE = re.compile(r"\b([Ff]ig)(?:ure|\.)?\s?\d+(?:\.\d+)?[A-Za-z]?\b")
+_FIGURE = re.compile(r"(?<![A-Za-z])([Ff]ig)(?:ure|\.)?\s?\d+(?:\.\d+)?(?:[A-Za-z]\b)?")
 _LABEL = re.compile(r"^(?:\s|[^\w\x00-\x7f]|\(?(?:[A-Za-z]|\d{1,2})\)[.:]?)+")
 
 

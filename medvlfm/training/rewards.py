@@ -31,7 +31,6 @@ class Flaws:
 
 def advantages(rewards: np.ndarray, flawed: np.ndarray) -> np.ndarray:
     """[images, samples], in deviations from the image's mean, so that a metric's scale does not matter."""
-    # Metrics have no common zero, so a flawed sample ranks a little below its image's worst.
-    floor = rewards.min(1, keepdims=True) - rewards.std(1, keepdims=True) - 1e-3
-    ranked = np.where(flawed, floor, rewards)
+    # Metrics have no common zero, so a flaw costs just enough to rank below every sound sample.
+    ranked = rewards - flawed * (np.ptp(rewards, axis=1, keepdims=True) * 1.1 + 1e-3)
     return (ranked - ranked.mean(1, keepdims=True)) / (ranked.std(1, keepdims=True) + 1e-6)

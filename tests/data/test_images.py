@@ -1,11 +1,16 @@
 import io
 import struct
+import zlib
+from functools import partial
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageOps
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from medvlfm.data.images import decode_image, pixel_hash, to_pixels
+from medvlfm.data.scrubbing import scrubbed
 from medvlfm.errors import UserError
 from tests.support import image_bytes
 
@@ -74,3 +79,78 @@ def test_resizing_is_pillows_and_does_not_depend_on_the_mode(size):
         assert error.max() <= 4
         assert error.mean() < 0.3
         assert np.array_equal(to_pixels(image, 64), to_pixels(image.convert("RGB"), 64))
+
+
+def deep_colour_png(values):
+    def chunk(name, data):
+        return len(data).to_bytes(4) + name + data + zlib.crc32(name + data).to_bytes(4)
+
+    header = struct.pack(">IIBBBBB", values.shape[1], values.shape[0], 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+
+
+def deep_colour_tiff(values, compression):
+    data = values.astype("<u2").tobytes()
+    data = zlib.compress(data) if compression == 8 else data
+    tags = {
+        256: values.shape[1],
+        257: values.shape[0],
+        258: 16,
+        259: compression,
+        262: 2,
+        273: 110,
+        277: 3,
+        279: len(data),
+    }
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<IH", 8, 8) + entries + bytes(4) + data
+
+
+@pytest.mark.parametrize(
+    "write",
+    [deep_colour_png, partial(deep_colour_tiff, compression=1), partial(deep_colour_tiff, compression=8)],
+)
+def test_twelve_bit_colour_keeps_its_contrast(write):
+    ramp = np.arange(256).repeat(3).reshape(2, 128, 3) * [1, 1, 0]
+    assert np.array_equal(decode_image(write(16 * ramp), "image")[0], ramp)
+
+
+@given(
+    st.sampled_from(
+        [
+            ("JPEG", "RGB"),
+            ("JPEG", "L"),
+            ("JPEG", "CMYK"),
+            ("MPO", "RGB"),
+            ("PNG", "P"),
+            ("PNG", "RGBA"),
+            ("PNG", "I;16"),
+            ("TIFF", "F"),
+            ("WEBP", "RGB"),
+        ]
+    ),
+    st.sampled_from([1, 6]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_a_stored_image_has_its_pixels_and_none_of_its_metadata(kind, orientation, progressive, keep_rgb):
+    (format, mode), exif, text, buffer = kind, Image.Exif(), PngImagePlugin.PngInfo(), io.BytesIO()
+    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Artist] = orientation, "SECRET"
+    text.add_text("Author", "SECRET")
+    source = Image.open(io.BytesIO(image_bytes(0))).convert("L" if mode == "I;16" else "RGB").convert(mode)
+    tags = {
+        "exif": exif,
+        "pnginfo": text,
+        "comment": b"SECRET\xff\xd9",
+        "xmp": b"SECRET",
+        "icc_profile": b"SECRET",
+    }
+    frames = {"save_all": True, "append_images": [source.copy()]} if format == "MPO" else {}
+    source.save(buffer, format, **tags, **frames, progressive=progressive, keep_rgb=keep_rgb)
+    data = buffer.getvalue() + b"SECRET trailer"
+    image, found = decode_image(data, "image")
+    stored, _ = scrubbed(data, image, found)
+    assert b"SECRET" not in stored
+    assert not Image.open(io.BytesIO(stored)).info.keys() & {"exif", "icc_profile", "xmp", "comment", "mp"}
+    assert np.array_equal(decode_image(stored, "image")[0], image)

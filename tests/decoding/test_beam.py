@@ -24,11 +24,12 @@ def random_settings(rng):
     )
 
 
-def generate(plain, prefix, config):
+def generate(plain, prefix, config, count=1):
     rows = plain.llm.network.generate(
         inputs_embeds=prefix,
         attention_mask=torch.ones_like(prefix[..., 0], dtype=torch.long),
         num_beams=config.beams,
+        num_return_sequences=count,
         min_new_tokens=config.min_new_tokens,
         max_new_tokens=config.max_new_tokens,
         repetition_penalty=config.repetition_penalty,
@@ -69,3 +70,13 @@ def test_a_bonus_is_earned_once_and_by_its_own_image():
     assert left_early == [STOP]
     assert ({50, 60} & set(second), {50, 60} & set(third)) == ({50}, {60})
     assert len(set(second)) > 1
+
+
+def test_all_finished_beams_come_back_in_generates_order():
+    model = tiny_model(tiny_recipe(), rows=24)
+    prefix, config = (
+        torch.randn(4, 5, model.llm.width),
+        DecodeConfig(beams=4, min_new_tokens=1, max_new_tokens=9),
+    )
+    ours = beam_search(model.llm, prefix, torch.arange(5) < 4, STOP, config)
+    assert [row for beams in ours for row in beams] == generate(plain_copy(model), prefix, config, 4)

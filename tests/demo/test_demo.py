@@ -16,6 +16,7 @@ def test_the_demo_names_kind_and_side_without_a_download(tmp_path, gpu):
     assert ("bf16, varlen attention" if gpu else "ZeRO-3 on 2 × cpu") in err
     right, total = map(int, re.search(r"Right kind and side: (\d+) of (\d+)", out).groups())
     assert right >= 0.9 * total > 0
+    assert "phantom_test_" in (tmp_path / "demo/report.html").read_text()
 
 
 def test_the_patients_left_is_on_the_images_right():

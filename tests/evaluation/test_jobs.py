@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import transformers
+from PIL import Image
 
 from medvlfm import Captioner
 from medvlfm.errors import UserError
@@ -42,6 +43,7 @@ def test_an_interrupted_evaluation_continues_where_it_stopped(medvlfm, run, shar
         "--data",
         shards,
         "--split=train",
+        "--keep-trained",
         "--metrics=cider",
         "runtime.caption_batch=3",
     ]
@@ -117,3 +119,52 @@ def test_an_evaluation_interrupted_while_scoring_is_not_blocked_by_its_own_file(
         assert medvlfm(*arguments).failed
     assert not medvlfm(*arguments).failed
     assert len((tmp_path / "out.csv").read_text().splitlines()) == 1 + 2
+
+
+def test_images_that_a_model_or_its_ancestor_trained_on_are_left_out(medvlfm, run, phantoms, tmp_path):
+    source = shutil.copytree(phantoms, tmp_path / "source")
+    # Two of the parent's training images become test images, under other IDs and in another format.
+    for number in (0, 1):
+        Image.open(source / f"train/phantom_train_000{number}.jpg").save(
+            source / f"test/phantom_test_000{number}.png"
+        )
+        (source / f"test/phantom_test_000{number}.jpg").unlink()
+    assert "two splits: 2" in medvlfm("prepare", source, "--out", tmp_path / "shards").err
+    child, only_valid = (
+        tmp_path / "child",
+        ["data.train_splits=valid", "data.valid_split=null", "train.epochs=1"],
+    )
+    train(tiny_recipe(*only_valid), tmp_path / "shards", child, Ranks(), init=str(run))
+    assert not medvlfm("export", child, "--out", tmp_path / "export").failed
+    arguments = ["--data", tmp_path / "shards", "--split=test", "--metrics=rouge1", "--json"]
+    for model in (run, child, tmp_path / "export"):
+        result = json.loads(medvlfm("evaluate", model, *arguments).out)
+        assert (result["samples"], result["trained_on"], result["left_out"]) == (3, 2, 2)
+    kept = json.loads(medvlfm("evaluate", run, *arguments, "--keep-trained").out)
+    assert (kept["samples"], kept["trained_on"], kept["left_out"]) == (5, 2, 0)
+    assert not (tmp_path / "export/evaluations").exists()
+
+
+def test_an_interrupted_caption_file_has_its_rows_so_far_and_continues(
+    medvlfm, run, phantoms, batches, tmp_path
+):
+    images, out = shutil.copytree(phantoms / "train", tmp_path / "images"), tmp_path / "out.csv"
+    arguments = ["caption", run, images, "--out", out, "runtime.caption_batch=3"]
+    assert medvlfm(*arguments).failed
+    assert len(out.read_text().splitlines()) == 1 + 6
+    begun = out.read_text()
+    assert "another model or settings" in medvlfm(*arguments, "decode.beams=2").err
+    assert "other images" in medvlfm("caption", run, phantoms / "test", *arguments[3:]).err
+    assert out.read_text() == begun
+    assert "6 of them are already" in medvlfm(*arguments).err
+    assert batches == [3, 3, 3, 3, 2, 2]
+    assert out.read_text() == medvlfm("caption", run, images, "runtime.caption_batch=3").out
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["images", "out.csv", "run"]
+
+
+def test_an_image_that_changed_meanwhile_is_captioned_again(medvlfm, run, phantoms, batches, tmp_path):
+    images = shutil.copytree(phantoms / "train", tmp_path / "images")
+    arguments = ["caption", run, images, "--out", tmp_path / "out.csv", "runtime.caption_batch=3"]
+    assert medvlfm(*arguments).failed
+    shutil.copy(phantoms / "test/phantom_test_0000.jpg", images / "phantom_train_0000.jpg")
+    assert "5 of them are already" in medvlfm(*arguments).err

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from medvlfm.checkpoints.run import find_checkpoint
 from medvlfm.runtime.ranks import join, leave
 from medvlfm.training.job import train
-from tests.support import deepspeed, finish, start, tiny_recipe
+from tests.support import deepspeed, finish, start, tiny_kde, tiny_recipe
 
 EVERY_CHECKPOINT = ["train.save_every=3", "runtime.keep_checkpoints=9"]
 DROPOUT = ["model.qformer.dropout=0.1", "model.llm.dropout=0.1"]
@@ -97,7 +97,8 @@ def run(shards, folder, jobs):
             with ranks.together():
                 if ranks.first:
                     copy_until(folder / job["resumes"], folder / name, job.get("after", 3))
-        train(tiny_recipe(*EVERY_CHECKPOINT, *job["overrides"]), shards, folder / name, ranks)
+        recipe = (tiny_kde if job.get("kde") else tiny_recipe)(*EVERY_CHECKPOINT, *job["overrides"])
+        train(recipe, shards, folder / name, ranks, job.get("init"))
 
 
 if __name__ == "__main__":

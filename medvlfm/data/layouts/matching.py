@@ -65,7 +65,7 @@ class Matcher:
             image
             for image in found
             # Another patient's or split's file of the same name is not this row's image.
-            if _same_ending(_parts(image.name.casefold()), folded)
+            if any(_same_ending(_parts(name.casefold()), folded) for name in _names(image, home))
             and (len(wanted) > 1 or not usual or split_of_folder(image.folder) in (None, usual))
         ]
         for prefers in (
@@ -80,6 +80,11 @@ class Matcher:
             if len(found) > 1:
                 found = list(filter(prefers, found)) or found
         return found
+
+
+def _names(image: File, home: str) -> set[str]:
+    """Its path from the source, and from the table."""
+    return {image.name, image.name.removeprefix(f"{home}/")}
 
 
 def _same_ending(one: list[str], other: list[str]) -> bool:

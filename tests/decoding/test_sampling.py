@@ -1,0 +1,46 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from medvlfm.config import DecodeConfig
+from medvlfm.decoding.sampling import sample
+from tests.plain import plain_copy
+from tests.support import tiny_model, tiny_recipe
+
+STOP, IS_VISUAL = 1, torch.arange(5) < 4
+FREE = {"min_new_tokens": 0, "repetition_penalty": 1}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model(tiny_recipe(), rows=6)
+
+
+def test_pairs_of_tokens_come_with_the_plain_models_probabilities(model):
+    prefix, network = torch.randn(1, 5, model.llm.width), plain_copy(model).llm.network
+    config = DecodeConfig(**FREE, max_new_tokens=2, samples=64, temperature=0.7)
+    drawn = sample(model.llm, prefix.expand(100, -1, -1), IS_VISUAL, STOP, config, range(100))
+    counts = Counter(tuple(row) for rows in drawn for row in rows)
+    with torch.no_grad():
+        continued = torch.cat([prefix.expand(6, -1, -1), model.llm.embed(torch.arange(6))[:, None]], 1)
+        first, second = (network(inputs_embeds=continued).logits[:, -2:] / 0.7).softmax(-1).unbind(1)
+    expected = {(a, b): (first[0, a] * second[a, b]).item() for a in range(6) for b in range(6) if a != STOP}
+    expected[STOP,] = first[0, STOP].item()
+    assert counts.keys() <= expected.keys()
+    assert {key: counts[key] / 6400 for key in expected} == pytest.approx(expected, abs=0.02)
+
+
+def test_an_images_samples_depend_on_its_seed_and_not_on_its_batch(model):
+    prefix, config = (
+        torch.randn(7, 5, model.llm.width),
+        DecodeConfig(**FREE, max_new_tokens=30, samples=3, temperature=3),
+    )
+    together = sample(model.llm, prefix, IS_VISUAL, STOP, config, range(7))
+    assert together == [
+        sample(model.llm, prefix[at, None], IS_VISUAL, STOP, config, [at])[0] for at in range(7)
+    ]
+    assert together != sample(model.llm, prefix, IS_VISUAL, STOP, config, range(1, 8))
+    assert len({max(map(len, rows)) for rows in together}) > 2, (
+        "images must leave the batch at different steps"
+    )
