@@ -75,7 +75,11 @@ def _describe(run: Run, name: str, number: int, data: str | None) -> dict[str, A
         run.validation_samples_path
     )
     validations = {record["step"]: record for record in read_records(run.validation_path)}
-    best = (status.get("best") or {}).get("step")
+    best = (
+        (status.get("best") or {}).get("step")
+        if status.get("status") == "finished"
+        else max(validations, default=None)
+    )
     if best in validations and not any(r["split"] == recipe.data.valid_split for r in results):
         during = {"split": recipe.data.valid_split, "decode": recipe.decode.model_dump()}
         results.append(validations[best] | during | {"stored": _read(run.validation_samples_path)})

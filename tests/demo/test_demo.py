@@ -1,18 +1,24 @@
 import random
 import re
+import sys
 
 import numpy as np
 import pytest
 
 from medvlfm.demo.phantoms import draw_phantom, names_same_finding
-from tests.support import finish, start
+from tests.support import ROOT, finish, start
 
 
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_the_demo_names_kind_and_side_without_a_download(tmp_path, gpu):
-    out, err = finish(
-        start("medvlfm", "demo", "--out", tmp_path / "demo", gpu=gpu, HF_HOME=str(tmp_path / "hub"))
-    )
+def test_the_installed_demo_names_kind_and_side_without_a_download(tmp_path, gpu, monkeypatch):
+    """From a wheel, outside the checkout, so that a file which the wheel lacks shows."""
+    monkeypatch.chdir(tmp_path)
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index"]
+    finish(start(*pip, "--target", "site", ROOT))
+    installed = {"PYTHONPATH": str(tmp_path / "site"), "HF_HOME": str(tmp_path / "hub")}
+    where, _ = finish(start(sys.executable, "-c", "import medvlfm; print(medvlfm.__file__)", **installed))
+    assert where.startswith(str(tmp_path))
+    out, err = finish(start(tmp_path / "site/bin/medvlfm", "demo", "--out", "demo", gpu=gpu, **installed))
     assert ("bf16, varlen attention" if gpu else "ZeRO-3 on 2 × cpu") in err
     right, total = map(int, re.search(r"Right kind and side: (\d+) of (\d+)", out).groups())
     assert right >= 0.9 * total > 0

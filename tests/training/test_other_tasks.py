@@ -249,7 +249,7 @@ def test_a_caption_that_loops_or_breaks_off_ranks_last():
 
 
 def test_tuning_raises_the_demos_reward_on_unseen_images(medvlfm, tmp_path, monkeypatch):
-    """From a half-trained model, and by the reward alone."""
+    """From a briefly trained model, and by the reward alone."""
     monkeypatch.chdir(tmp_path)
     write_phantoms(Path("images"), {"train": 640, "test": 100})
     prepare(Path("images"), Path("shards"))
@@ -259,7 +259,7 @@ def test_tuning_raises_the_demos_reward_on_unseen_images(medvlfm, tmp_path, monk
         "train.index_images=0",
         "runtime.precision=fp32",
     ]
-    train(load_recipe("demo", [*common, "train.epochs=3"]), "shards", Path("first"), Ranks())
+    train(load_recipe("demo", [*common, "train.max_steps=15"]), "shards", Path("first"), Ranks())
     tuning = [
         "reward.metrics=rouge1",
         "reward.likelihood=0",

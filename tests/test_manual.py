@@ -1,0 +1,75 @@
+"""Runs the manual's commands and programs, with tiny models behind the recipes' names."""
+
+import csv
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+
+from medvlfm import cli, recipes
+from medvlfm.recipes import dump_recipe, load_recipe
+from tests.support import ROOT, tiny_kde, tiny_recipe
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The launchers have tests of their own.
+COMMAND = re.compile(r"^(?:medvlfm|deepspeed .*--module medvlfm|torchrun .*-m medvlfm) (.*)", re.MULTILINE)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    lines = COMMAND.findall("".join(blocks(page, "sh")).replace("\\\n", " "))
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.fixture
+def workspace(phantoms, shards, trained, tmp_path, monkeypatch):
+    """The files that the pages name."""
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.chdir(home)
+    tiny = {"small": tiny_recipe(), "pclmed": tiny_recipe(), "kde-small": tiny_kde()}
+    for name, recipe in (tiny | {"small-tuned": tiny_recipe("reward.metrics=rouge1")}).items():
+        (tmp_path / name).write_text(dump_recipe(recipe))
+        monkeypatch.setitem(recipes.BUILT_IN, name, tmp_path / name)
+    shutil.copytree(phantoms, tmp_path / "shared/data/sample")
+    for folder, split in (("my-scans", "train"), ("new-scans", "test")):
+        shutil.copytree(phantoms / split, folder)
+    shutil.copy(phantoms / "train_captions.csv", "my-scans/captions.csv")
+    shutil.copy(phantoms / "test/phantom_test_0000.jpg", "scan.png")
+    with Path("notes.csv").open("w") as file:
+        csv.writer(file).writerows(
+            [("Scan", "Impression"), *((path.name, "a mass") for path in Path("my-scans").glob("*.jpg"))]
+        )
+    shutil.copytree(shards, "SHARDS")
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/guide.md", "docs/quality.md"])
+def test_a_page_runs_from_top_to_bottom(medvlfm, workspace, name, capsys):
+    assert commands(ROOT / name)
+    for words in commands(ROOT / name):
+        if words[0] != "demo":  # It has a test of its own.
+            outcome = medvlfm(*words)
+            assert not outcome.failed, (words, outcome.err)
+    for program in blocks(ROOT / name, "python"):
+        exec(program, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_page_names_real_commands_options_keys_and_links(page):
+    known = typer.main.get_command(cli.app).commands
+    for command, *words in commands(page):
+        options = {option for parameter in known[command].params for option in parameter.opts}
+        assert set(re.findall(r"--[\w-]+", " ".join(words))) <= options
+        if words and words[0] in recipes.BUILT_IN:
+            load_recipe(words[0], [word for word in words if re.match(r"[a-z][\w.]+=", word)])
+    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if heading:
+            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
