@@ -43,6 +43,7 @@ def data_rows(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     yield loading.preparing(options.data / "sample", scratch)
     yield loading.loader(scratch / "prepared-0")
     yield from loading.quick_commands()
+    yield from loading.retrieval()
 
 
 def scoring_rows(options: argparse.Namespace, _scratch: Path) -> Iterator[Row]:
@@ -98,7 +99,8 @@ def gpu_captioning_rows(options: argparse.Namespace, scratch: Path) -> Iterator[
     sides = [captioning.load_ours(model, []), captioning.load_peer(model, [])]
     yield captioning.compare("caption_gpu_one_image", sides, images[:1], [1], 3)
     yield captioning.compare("caption_gpu_32_images", sides, images[:32], [32], 3)
-    yield captioning.compare("caption_gpu_split", sides, images, [128, 256, 512], 2)
+    count = len(images) // options.narrower
+    yield captioning.compare("caption_gpu_split", sides, images[:count], [count // 4, count // 2, count], 2)
 
 
 GROUPS: dict[str, Callable[[argparse.Namespace, Path], Iterator[Row]]] = {

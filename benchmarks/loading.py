@@ -1,9 +1,11 @@
-"""The loader, `prepare` and the quick commands, each beside its least possible cost or its target."""
+"""The loader, `prepare`, retrieval and the quick commands, each beside its least cost or its target."""
 
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import torch
 from PIL import Image
 
 from benchmarks.rows import Row, row, timed
@@ -11,6 +13,7 @@ from medvlfm.data.dataset import open_split
 from medvlfm.data.prepare import prepare
 from medvlfm.data.stream import Stream
 from medvlfm.recipes import load_recipe
+from medvlfm.retrieval.index import Entry, Index
 from medvlfm.runtime.ranks import Ranks
 
 REPEATS = 3
@@ -39,6 +42,18 @@ def preparing(source: Path, scratch: Path) -> Row:
         prepare(source, scratch / f"prepared-{repeat}")
         ours.append(time.perf_counter() - started - floor[-1])
     return row("prepare", "seconds", ours, floor, peer_setup="decoding each image once")
+
+
+def retrieval() -> Iterator[Row]:
+    """Among 100,000 images in one group, at a captioner's width and at that of KDE's widest network."""
+    entries = [Entry(str(number), "", 0) for number in range(100_000)]
+    for width in (1024, 2048):
+        index, times = Index.of(entries, torch.randn(len(entries), width), 1, centred=False), []
+        for queries in torch.randn(REPEATS, 64, width):
+            started = time.perf_counter()
+            index.search(queries, 128)
+            times.append(1000 * (time.perf_counter() - started) / len(queries))
+        yield row(f"retrieval_{width}", "ms an image", times, [5], peer_setup="the target")
 
 
 def quick_commands() -> list[Row]:

@@ -34,7 +34,11 @@ def measure(folder: Path, images: int) -> dict[str, str]:
             "train", "demo", "--data", shards, "--out", run, "train.epochs=1", "data.valid_split=null"
         ),
         "caption": cost("caption", run, source),
-        "evaluate": cost("evaluate", run, "--data", shards, "--split=train", "--metrics=rouge1,cider"),
+        "evaluate": cost(
+            "evaluate", run, "--data", shards, "--split=train", "--keep-trained", "--metrics=cider"
+        ),
+        "report": cost("report", run, "--out", folder / "report.html"),
+        "export": cost("export", run, "--out", folder / "export"),
         "score": cost("score", predictions, references, f"--metrics={','.join(WORD_OVERLAP)}"),
         "submit": cost(
             "submit", predictions, "--protocol=imageclef2025", "--ids", references, "--out", folder / "a.zip"

@@ -112,7 +112,7 @@ def prepare(
     column: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="ROLE=NAME", help="Roles: id, file, caption, split, patient, article, concepts."
+            metavar="ROLE=NAME", help="Roles: id, file, caption, split, patient, study, article, concepts."
         ),
     ] = None,
     holdout: Annotated[

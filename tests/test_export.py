@@ -46,10 +46,7 @@ def test_an_export_has_the_runs_weights_captions_and_scores_and_no_training_data
         "its weights are random",
     ):
         assert fact in card.text
-    assert (
-        "--include-training-data"
-        in medvlfm("caption", export, shards, "decode.neighbours=9", "--details").err
-    )
+    assert "--include-training-data" in medvlfm("caption", export, shards, "decode.strategy=consensus").err
     assert 0 <= Captioner.load(export).details(torch.zeros(9, 9)).confidence <= 1
 
 
@@ -128,3 +125,25 @@ def test_an_export_loads_by_hub_id_and_then_without_the_hub(medvlfm, trained, sh
         assert finish(start(*command, **hub, HF_HUB_OFFLINE="0"))[0] == expected
         server.shutdown()
     assert finish(start(*command, **hub))[0] == expected
+
+
+def test_the_card_flags_trained_images_and_hides_a_scoring_models_folder(
+    medvlfm, run, shards, judges, tmp_path
+):
+    scoring = [
+        "--split=train",
+        "--keep-trained",
+        f"--metrics=bleurt:{judges.bleurt},clinicalbleurt:{judges.bleurt}",
+    ]
+    assert not medvlfm("evaluate", run, "--data", shards, *scoring).failed
+    assert not medvlfm("export", run, "--out", tmp_path / "export").failed
+    card = (tmp_path / "export/README.md").read_text()
+    assert "trained on 13 of them" in card
+    assert "| clinicalbleurt |" in card
+    assert "judges" not in card
+
+
+def test_consensus_among_its_own_samples_needs_no_training_data(medvlfm, trained, shards, tmp_path):
+    keys = ["decode.strategy=consensus", "decode.neighbours=0", "decode.agreement=rouge1"]
+    assert not medvlfm("export", trained, "--out", tmp_path, *keys).failed
+    assert medvlfm("caption", tmp_path, shards).out == medvlfm("caption", trained, shards, *keys).out

@@ -5,18 +5,26 @@ from collections.abc import Iterable, Mapping
 
 from medvlfm.errors import UserError, suggest
 
-_FILE = "file filename filepath path image img imagefile imagename imagepath imgpath imagefilename"
+_FILE = [
+    "filepath imagepath imgpath",
+    "path",
+    "filename imagefilename imagefile",
+    "file",
+    "imagename",
+    "image img",
+]
 # For each role, sets of names without case, spaces or punctuation. A name in an earlier set wins.
 NAMES = {
     role: [set(names.split()) for names in sets]
     for role, sets in {
-        "ID": ["id imageid imageclefmedical2025id", _FILE],
-        "File": [_FILE],
+        "ID": ["id imageid imageclefmedical2025id", *_FILE],
+        "File": _FILE,
         "Caption": ["caption captions", "text description report findings impression"],
         "CUIs": ["cuis cui concepts"],
-        "Split": ["split subset partition"],
-        "Patient": ["patient patientid subject subjectid mrn", "studyid study caseid case"],
-        "PMCID": ["pmcid", "pmid article articleid"],
+        "Split": ["split", "subset partition"],
+        "Patient": ["patientid", "mrn", "subjectid", "patient", "subject"],
+        "Study": ["caseid", "studyid", "case", "study"],
+        "PMCID": ["pmcid", "pmid", "articleid", "article"],
     }.items()
 }
 ROLES = {role.lower(): role for role in NAMES} | {"concepts": "CUIs", "article": "PMCID"}

@@ -33,7 +33,7 @@ class File:
 
     def __str__(self) -> str:
         if isinstance(self.home, Path):
-            return str(self.home / self.name)
+            return os.path.join(self.home, self.name).removeprefix("./")  # noqa: PTH118  A Path for each file is slow.
         return f"{self.home.filename}/{self.member and self.member.filename}"
 
     @property
@@ -59,7 +59,7 @@ class File:
         if self.member:
             return self.member.file_size, self.member.CRC
         with suppress(OSError):
-            status = os.stat(str(self))  # noqa: PTH116  A Path for each of a million files takes seconds.
+            status = os.stat(str(self))  # noqa: PTH116
             return status.st_size, status.st_mtime_ns
         return 0, 0
 
@@ -67,7 +67,7 @@ class File:
     def open(self) -> Iterator[Any]:
         try:
             if isinstance(self.home, Path):
-                stream: Any = (self.home / self.name).open("rb", buffering=0)
+                stream: Any = io.FileIO(str(self))
             else:
                 stream = self.home.open(self.member or "")
             with stream:

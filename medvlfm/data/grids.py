@@ -2,9 +2,13 @@
 
 import csv
 import json
+import re
 import warnings
+import zipfile
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -115,7 +119,11 @@ def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in enumerate(lines(path), 1):
         try:
             # Numbers stay as they were typed: 1.10 and 1.1 may be two IDs.
-            yield number, json.loads(line.strip() or "{}", parse_float=str, parse_int=str) | {}
+            yield (
+                number,
+                json.loads(line.strip() or "{}", parse_float=str, parse_int=str, parse_constant=lambda _: "")
+                | {},
+            )
         except (ValueError, TypeError, RecursionError):
             raise UserError(f"{path}, line {number}: not a JSON object. Write one object a line.") from None
 
@@ -124,10 +132,18 @@ def _sheets(path: Path, resources: ExitStack) -> list[Grid]:
     import openpyxl
 
     def rows(sheet: Any, header_line: int) -> Lines:
+        spans: dict[int, tuple[int, str]] = {}
         try:
             for number, row in enumerate(sheet.iter_rows(min_row=header_line + 1), header_line + 1):
                 _check_rows(number, path)
-                yield number, list(map(_shown, row[:MOST_COLUMNS]))
+                cells = list(map(_shown, row[:MOST_COLUMNS]))
+                for column, last in merged[sheet.title].get(number, ()):
+                    spans[column] = last, cells[column] if column < len(cells) else ""
+                for column, (last, text) in spans.items():
+                    if number <= last and any(cells):
+                        cells += [""] * (column + 1 - len(cells))
+                        cells[column] = text
+                yield number, cells
         except UserError:
             raise
         except Exception as error:
@@ -143,6 +159,7 @@ def _sheets(path: Path, resources: ExitStack) -> list[Grid]:
         raise UserError(f"{path} is a damaged workbook ({type(error).__name__}). Save it again.") from None
     resources.callback(book.close)
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    merged = {sheet.title: _merged_downwards(sheet) for sheet in sheets}
     for sheet in sheets:
         sheet.reset_dimensions()  # Some programs state too few rows, and the rest would be lost.
     return [
@@ -153,9 +170,29 @@ def _sheets(path: Path, resources: ExitStack) -> list[Grid]:
     ]
 
 
+def _merged_downwards(sheet: Any) -> dict[int, set[tuple[int, int]]]:
+    """By first row: the column and last row of each cell that spans rows. openpyxl's streaming omits them."""
+    from openpyxl.utils import range_boundaries
+
+    found, text = defaultdict(set), b""
+    with (
+        suppress(zipfile.BadZipFile, zlib.error),
+        sheet._get_source() as stream,
+    ):  # Reading the rows reports it.
+        while chunk := stream.read(2**20):
+            text = text[-100:] + chunk
+            for cells in re.findall(rb'mergeCell ref="([A-Z]{1,2}\d+:[A-Z]{1,3}\d+)"', text):
+                bounds: Any = range_boundaries(cells.decode())
+                column, first, _, last = bounds
+                found[first].add((column - 1, last))
+    return found
+
+
 def _shown(cell: Any) -> str:
     """Excel stores a typed 007 as 7, and a format may give the zeros back."""
-    text = as_text(cell.value)
+    from openpyxl.utils.escape import unescape
+
+    text = "" if cell.data_type == "e" else unescape(as_text(cell.value))  # An error, such as #N/A.
     return (
         text.zfill(len(cell.number_format)) if text.isdecimal() and set(cell.number_format) == {"0"} else text
     )

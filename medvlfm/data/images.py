@@ -120,13 +120,16 @@ def _with_low_bytes(image: Image.Image, tiles: list[Any], data: bytes) -> Image.
     def swapped(arguments: Any) -> Any:
         if isinstance(arguments, tuple):
             return swapped(arguments[0]), *arguments[1:]
+        if arguments == "LA;16B":  # As four plain bytes, the second is the grey's low one.
+            return "RGBA"
         return arguments[:-1] + ("L" if arguments.endswith("B") else "B")
 
-    if not (tiles and re.search(r"\bRGB[AX]?;16[BLN]", str(tiles[0].args))):
+    if not (tiles and re.search(r"\b(RGB[AX]?|LA);16[BLN]", str(tiles[0].args))):
         return image
     with Image.open(BytesIO(data), formats=FORMATS) as low:
         low.tile = [tile._replace(args=swapped(tile.args)) for tile in low.tile]
-        whole = from_array(np.asarray(image).astype(np.uint16) << 8 | np.asarray(low), "The image")
+        rest = np.asarray(low)[..., [1, 1, 1, 3]] if tiles[0].args == "LA;16B" else np.asarray(low)
+    whole = from_array(np.asarray(image).astype(np.uint16) << 8 | rest, "The image")
     whole.getexif().update(image.getexif() if image.format == "PNG" else {})
     return whole
 
@@ -144,7 +147,9 @@ def _opacity(values: np.ndarray) -> np.ndarray:
 
 def _to_8_bit(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
-        return Image.fromarray(_stretched(np.asarray(image)))
+        values = _stretched(np.asarray(image))
+        white_is_zero = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+        return Image.fromarray(255 - values if white_is_zero else values)  # Pillow inverts only 8 bits.
     if image.has_transparency_data:
         black = Image.new("RGBA", image.size, "black")
         return Image.alpha_composite(black, image.convert("RGBA")).convert("RGB")

@@ -21,7 +21,7 @@ from medvlfm.data.shards import OFFSETS, ShardEntry, SplitEntry
 from medvlfm.errors import UserError
 from medvlfm.runtime.ranks import Ranks
 
-MOST_THREADS = 16
+MOST_THREADS, IMAGES_A_TASK = 16, 4
 
 
 class Outcome(NamedTuple):
@@ -102,13 +102,14 @@ def _finished(
 def _check_in_parallel(entries: Sequence[Entry]) -> Iterator[Record | str]:
     """In order, with few images in memory. Decoding and hashing release the GIL, so threads suffice."""
     threads = min(Ranks().cores, MOST_THREADS)
-    pending: deque[Future[Record | str]] = deque()
+    pending: deque[Future[list[Record | str]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for entry in entries:
-            pending.append(pool.submit(_check, entry))
-            if len(pending) > 4 * threads:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+        for start in range(0, len(entries), IMAGES_A_TASK):
+            pending.append(pool.submit(list, map(_check, entries[start : start + IMAGES_A_TASK])))
+            if len(pending) > 2 * threads:
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()
 
 
 def _check(entry: Entry) -> Record | str:

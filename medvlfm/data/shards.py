@@ -23,7 +23,11 @@ INDEX_NAME = "index.json"
 MOST_INDEX_BYTES = 64 * 2**20
 IMAGE, CAPTION, METADATA = range(3)
 OFFSETS = np.dtype([("shard", "<u4"), ("offset", "<u8", 3), ("size", "<u4", 3), ("crc32", "<u4", 3)])
-SPLIT_WORDS = {"train": "train|training", "valid": "val|valid|validation|dev", "test": "test|testing"}
+SPLIT_WORDS = {
+    "train": "train|training",
+    "valid": "val|valid|validate|validation|dev",
+    "test": "test|testing",
+}
 REMEDY = "Copy it again, or run `medvlfm prepare` into a new folder."
 
 FileName = Annotated[str, Field(pattern=r"^[^/\\]+$")]

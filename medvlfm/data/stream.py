@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision.transforms import RandomResizedCrop
 
 from medvlfm.config import StreamConfig
-from medvlfm.config.kde import AnyRecipe
+from medvlfm.config.kde import AnyRecipe, KdeRecipe
 from medvlfm.data.downloads import Downloads
 from medvlfm.data.features import FeatureStore
 from medvlfm.data.images import to_pixels
@@ -132,6 +132,8 @@ class Stream:
         for pick, key, (split, number) in zip(picks, keys, places, strict=True):
             try:
                 image, caption = split.image(number), split.caption(number)
+                if isinstance(self._recipe, KdeRecipe):
+                    split.id(number)  # Its label lies in the same member, and must not pass for Misc.
             except BadSample as error:
                 damage[key] = str(error)
                 continue

@@ -39,18 +39,25 @@ def read_rows(
     with ExitStack() as resources:
         grid, header_line, header = _find_header(grids(path, resources), path, column, chosen or {})
         places = _places(header, ["ID", column, *optional], chosen or {}, f"{path}, line {header_line}")
+        # Some programs end every row with a separator, and some the header too.
+        widths = [len(cells) for line, cells in grid.opening if line > header_line and any(cells)]
+        width = max(len(dict(grid.opening)[header_line]), min(widths, default=0))
         for line, fields in grid.below(header_line):
             cells = [_unescape(field.strip()) for field in fields]
-            if any(cells) and cells != header:  # Tables that were joined end to end repeat the header.
-                values = {role: cells[at] if at < len(cells) else "" for role, at in places.items()}
-                more = {role: values[role] for role in optional if role in values}
-                yield Row(
-                    line,
-                    values["ID"],
-                    values[column],
-                    more,
-                    _doubt(cells, header, values["ID"], grid, column),
+            if not any(cells) or cells == header:  # Tables that were joined end to end repeat the header.
+                continue
+            values = {role: cells[at] if at < len(cells) else "" for role, at in places.items()}
+            problem = _doubt(cells, values["ID"], grid, column)
+            if grid.separator and (
+                any(cells[len(header) :]) or (len(cells) > width and any(cells[places[column] + 1 :]))
+            ):
+                problem = (
+                    f"the row has too many cells. Put text that holds {grid.separator!r} in double quotes."
                 )
+                # Its later cells have shifted, and a patient's ID may now stand anywhere.
+                values = {role: values[role] for role, at in places.items() if at < places[column]}
+            more = {role: values[role] for role in optional if role in values}
+            yield Row(line, values.get("ID", ""), values.get(column, ""), more, problem)
 
 
 def read_ids(path: Path) -> list[str]:
@@ -93,9 +100,7 @@ def _unescape(cell: str) -> str:
     return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
-def _doubt(cells: list[str], header: list[str], name: str, grid: Grid, column: str) -> str | None:
-    if grid.separator and any(cells[len(header) :]):
-        return f"the row has too many cells. Put text that holds {grid.separator!r} in double quotes."
+def _doubt(cells: list[str], name: str, grid: Grid, column: str) -> str | None:
     if not name:
         return "the row has no ID. Add it, or delete the row."
     if grid.separator and len(cells) == 1 and column != "ID":
@@ -124,8 +129,9 @@ def _find_header(
         return min(found, key=lambda candidate: candidate[1])
     known, _, _, header = max(seen, default=(False, 0, 0, []))
     missing = "ID" if positions(header, column, chosen) else column
-    # Without a known name, the line may be data, which must not reach a log.
-    columns = f"its columns are {some_of(header, 30)}" if known else "no header was found"
+    # The line may be data, which must not reach a log.
+    is_header = known and not re.search(r"\d{3}|\.\w{3}\b", " ".join(header))
+    columns = f"its columns are {some_of(header, 30)}" if is_header else "no header was found"
     error = NoHeader(
         f"{path} has no {chosen.get(missing, missing)} column: {columns}. Give it the header ID,{column}."
     )
@@ -139,7 +145,7 @@ def _places(header: list[str], roles: list[str], chosen: Chosen, origin: str) ->
         found = positions(header, role, chosen)
         if len(found) > 1:
             raise UserError(
-                f"{origin}: the columns {', '.join(header[at] for at in found)} mean the same. Keep one."
+                f"{origin}: the columns {', '.join(header[at] for at in found)} mean the same. Rename one."
             )
         if found:
             places[role] = found[0]

@@ -74,7 +74,7 @@ class _Job:
                 with out.open("ab") as file:
                     file.write(self._table(made, header=False))
 
-        journal = _open_journal(out, identity, self.inputs, self.ranks)
+        journal = self._open_journal(out, identity)
         self.ranks.on_first(lambda: write_whole(out, self._table(journal.captions)))
         captions, problems = self._caption(journal.captions, keep)
         self.ranks.on_first(lambda: _finish(out, self._table(captions) if captions else None))
@@ -95,34 +95,30 @@ class _Job:
             ((self.inputs[at].id, made) for at, made in captions.items()), self.details, header=header
         )
 
+    def _open_journal(self, out: Path, identity: str) -> Journal:
+        folder, mark = unfinished_mark(out), f"@{identity[:16]}"
+        # Another machine's disk may still hold another job's journal.
+        keys = self.ranks.on_first(lambda: [f"{image.id} {image.stamp()}{mark}" for image in self.inputs])
+        journal = Journal(folder, keys, self.ranks)
+        own = [(key.rpartition(" ")[0], made) for key, made in journal.stored.items() if key.endswith(mark)]
 
-def _open_journal(out: Path, job: str, inputs: Sequence[Input], ranks: Ranks) -> Journal:
-    folder, keys = (
-        unfinished_mark(out),
-        ranks.on_first(lambda: [f"{image.id} {image.stamp()}" for image in inputs]),
-    )
-
-    def claim() -> None:
-        mark = folder / "job.txt"
-        if not (mark.is_file() and mark.read_text() == job):
-            if out.exists():
+        def check() -> None:
+            if not out.exists():
+                return
+            known = set(as_table(own, self.details).split(b"\n"))
+            *whole, last = out.read_bytes().split(b"\n")  # A killed job may leave half a line.
+            if not (known.issuperset(whole) and any(line.startswith(last) for line in known)):
                 raise UserError(
-                    f"{out} was begun with another model or settings. Repeat those, or delete it."
+                    f"{out} was begun with another model or settings, or has been edited. "
+                    "Repeat the first command, or choose another --out."
                 )
-            for stale in folder.glob(".captions-*.jsonl"):
-                stale.unlink()
-            folder.mkdir(exist_ok=True)
-            write_whole(mark, job)
+            if {name for name, _ in own} - {image.id for image in self.inputs}:
+                raise UserError(f"{out} was begun on other images. Name those too, or choose another --out.")
 
-    ranks.on_first(claim)
-    journal = Journal(folder, keys, ranks)
-    if ranks.on_first(out.exists) and {key.rpartition(" ")[0] for key in journal.stored} - {
-        i.id for i in inputs
-    }:
-        raise SharedError(f"{out} was begun on other images. Name those too, or choose another --out.")
-    if journal.captions:
-        say(f"{len(journal.captions):,} of them are already in {out}.")
-    return journal
+        self.ranks.on_first(check)
+        if journal.captions:
+            say(f"{len(journal.captions):,} of them are already in {out}.")
+        return journal
 
 
 def _finish(out: Path, table: bytes | None) -> None:

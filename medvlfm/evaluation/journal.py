@@ -22,7 +22,7 @@ class Journal:
                     with suppress(ValueError):  # A killed job may leave half a line.
                         seen |= {key: Caption(*fields) for key, fields in json.loads(line)}
         known = {key: caption for share in ranks.gather(seen) for key, caption in share.items()}
-        self.stored = known.keys()
+        self.stored = known
         self.captions = {number: known[key] for number, key in enumerate(keys) if key in known}
 
     def add(self, captions: Mapping[int, Caption]) -> None:

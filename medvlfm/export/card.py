@@ -1,6 +1,7 @@
 """An exported model's README, in the form of a hub's model card."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from huggingface_hub import ModelCard
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from medvlfm.checkpoints.records import read_records, recorded_scores
+from medvlfm.checkpoints.records import Record, read_records, recorded_scores
 from medvlfm.checkpoints.run import Run
 from medvlfm.checkpoints.store import Checkpoint
 from medvlfm.config import PartConfig, Recipe, TowerConfig
@@ -50,15 +51,42 @@ def model_card(name: str, run: Run, recipe: AnyRecipe, checkpoint: Checkpoint, h
         sources=run.read_sources(),
         data_licences=DATA_LICENCES,
         ancestors=len(run.read_ancestry()),
-        scores=scores,
+        scores=[record | {"rows": _rows(record)} for record in scores],
         has_index=has_index,
     )
 
 
+def without_folder(metric: str) -> str:
+    """A scoring model's hub id stays whole, and a local one keeps only its own name."""
+    name, _, model = metric.partition(":")
+    is_local = (
+        model.startswith(("/", "~", "."))
+        or model.count("/") > 1
+        or (model and Path(model.partition("#")[0]).exists())
+    )
+    return f"{name}:{Path(model).name}" if is_local else metric
+
+
+def _rows(record: Record) -> Iterator[tuple[str, str, str, str]]:
+    for metric, value in record["metrics"].items():
+        shown, bounds = without_folder(metric), record["intervals"].get(metric)
+        full, short = (text.partition(":")[2].partition("#")[0] for text in (metric, shown))
+        method = record["methods"][metric]
+        if (
+            Path(method.partition(",")[0]).is_absolute() and not full
+        ):  # ClinicalBLEURT is always the user's copy.
+            full, short = method, Path(method).name
+        yield (
+            shown,
+            f"{value:.4f}",
+            "{:.4f} to {:.4f}".format(*bounds) if bounds else "",
+            method.replace(full, short),
+        )
+
+
 def _as_text(value: Any) -> str:
-    """Names must not become Markdown or HTML, and the folders of scoring models stay private."""
-    text = re.sub(r"(?<![\w.])[/~][^\s,]*/", "", " ".join(str(value).split()))
-    return re.sub(r"([\\`*<>\[\]|&!]|\b_|_\b)", r"\\\1", text)
+    """Names must not become Markdown or HTML."""
+    return re.sub(r"([\\`*<>\[\]|&!]|\b_|_\b)", r"\\\1", " ".join(str(value).split()))
 
 
 def _shown(name: str) -> str:

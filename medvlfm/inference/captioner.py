@@ -19,7 +19,7 @@ from medvlfm.data.images import to_pixels
 from medvlfm.errors import UserError
 from medvlfm.inference.caption import Caption
 from medvlfm.inference.consensus import LazyIndex, agreement_mix
-from medvlfm.inference.generating import Generator, uses_index
+from medvlfm.inference.generating import WITHOUT_INDEX, Generator, needs_index
 from medvlfm.inference.pictures import Picture, is_single, open_picture
 from medvlfm.inference.retrieving import Retriever
 from medvlfm.loading.model import build_classifier, build_model, fetch_parts, frozen_identity
@@ -135,15 +135,20 @@ def _build(
 
 def check_index(run: Run, recipe: AnyRecipe, step: int, *, details: bool) -> None:
     """That there is one, if the decoding needs it."""
-    needed = isinstance(recipe, KdeRecipe) or (uses_index(recipe, details) and recipe.decode.neighbours)
-    if not needed or run.index_path(recipe, step).is_file():
+    if run.index_path(recipe, step).is_file():
         return
-    without = "do without: decode.neighbours=0 decode.agreement=rouge1"
-    if run.is_export:
-        raise UserError(
-            f"{run.folder} holds no training captions. Export with --include-training-data, or {without}."
-        )
     missing = f"Step {step} of {run.folder} has no index of its training images. Each validation makes one."
     if isinstance(recipe, KdeRecipe):
-        raise UserError(f"{missing} Name a validated step, or let `train` go on.")
-    raise UserError(f"{missing} Repeat `train` with train.index_images={INDEX_IMAGES}, or {without}.")
+        raise UserError(f"{missing} Name a validated step, or repeat `train` and name {run.folder}@last.")
+    if run.is_export:
+        if needs_index(recipe):
+            raise UserError(
+                f"{run.folder} holds no training captions. Export with --include-training-data, "
+                f"or do without: {WITHOUT_INDEX}."
+            )
+    elif needs_index(recipe) or (details and recipe.decode.neighbours):
+        then = f" and name {run.folder}@last" if recipe.model.towers_train else ""
+        raise UserError(
+            f"{missing} Repeat `train` with train.index_images={INDEX_IMAGES}{then}, "
+            f"or do without: {WITHOUT_INDEX}."
+        )

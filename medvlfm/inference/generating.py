@@ -25,9 +25,17 @@ from medvlfm.runtime.ranks import Ranks
 # Samples get from this share of the bonus to all of it, which makes some short and plain, and some rich.
 LEAST_BONUS_SHARE = 0.4
 
+WITHOUT_INDEX = "decode.neighbours=0 decode.agreement=rouge1"
+
 
 def uses_index(recipe: Recipe, details: bool) -> bool:
     return details or recipe.decode.strategy == "consensus"
+
+
+def needs_index(recipe: Recipe) -> bool:
+    """CIDEr takes its word weights from there."""
+    weighs_words = any("cider" in term.lower() for term in recipe.decode.agreement)
+    return recipe.decode.strategy == "consensus" and (recipe.decode.neighbours > 0 or weighs_words)
 
 
 class Generator:

@@ -67,6 +67,14 @@ def shared_by_ranks(recipe: AnyRecipe) -> dict[str, Any]:
     return {key: value for key, value in _comparable(recipe).items() if not own.fullmatch(key)}
 
 
+def local_paths(recipe: AnyRecipe) -> list[str]:
+    """The keys that name a file or folder of this machine."""
+    keys = _flatten(recipe.model_dump(mode="json"))
+    return [
+        key for key, value in keys if re.search(r"(^|:)(/|~|\.\.?/)", str(value)) and key != "data.prompt"
+    ]
+
+
 def _describe(old: AnyRecipe, new: AnyRecipe, counts: Callable[[str], object]) -> list[str]:
     return [f"{key} was {a} and is now {b}" for key, (a, b) in _changes(old, new).items() if counts(key)]
 

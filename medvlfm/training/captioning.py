@@ -7,9 +7,8 @@ from torch import Tensor
 from medvlfm.checkpoints.run import Run
 from medvlfm.config import Recipe
 from medvlfm.data.stream import MicroBatch
-from medvlfm.errors import SharedError
 from medvlfm.inference.captioner import Captioner
-from medvlfm.inference.generating import Generator, uses_index
+from medvlfm.inference.generating import Generator, needs_index
 from medvlfm.loading.bert import start_from_bert
 from medvlfm.loading.model import build_model
 from medvlfm.loading.vocabularies import new_vocabulary
@@ -25,8 +24,6 @@ class CaptioningTask(Task):
     def __init__(self, recipe: Recipe, setting: Setting, origin: Run | None) -> None:
         """`origin` is the run whose weights it goes on from."""
         super().__init__(recipe, setting)
-        if uses_index(recipe, False) and recipe.decode.neighbours and not recipe.index_images:
-            raise SharedError("decode.neighbours needs an index. Raise train.index_images above 0.")
         captions = setting.stream.some_captions()
         self.vocabulary = setting.ranks.on_first(
             lambda: origin.read_vocabulary() if origin else new_vocabulary(recipe, captions)
@@ -70,9 +67,7 @@ class CaptioningTask(Task):
     def captioner(self, step: int) -> Captioner:
         recipe, setting = self.recipe, self.setting
         ensure_index(self.model, recipe, setting, step)
-        index = (
-            read_index(recipe, setting, step) if recipe.index_images and uses_index(recipe, False) else None
-        )
+        index = read_index(recipe, setting, step) if needs_index(recipe) else None
         write = Generator(
             self.model, self.vocabulary, recipe, setting.execution, lambda: index, setting.ranks
         )

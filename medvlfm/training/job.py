@@ -10,13 +10,15 @@ from medvlfm.cache import digest
 from medvlfm.checkpoints.run import Run
 from medvlfm.checkpoints.saver import Saver
 from medvlfm.checkpoints.store import Checkpoint, Progress
+from medvlfm.config import Recipe
 from medvlfm.config.kde import AnyRecipe, KdeRecipe
 from medvlfm.console import say
 from medvlfm.data.dataset import describe_splits, open_dataset
 from medvlfm.data.features import FeatureStore
 from medvlfm.data.shards import Split
 from medvlfm.data.stream import Stream
-from medvlfm.errors import Stopped, UserError
+from medvlfm.errors import SharedError, Stopped, UserError
+from medvlfm.inference.generating import WITHOUT_INDEX, needs_index
 from medvlfm.loading.model import fetch_parts, frozen_identity
 from medvlfm.loading.placement import place
 from medvlfm.loading.tuning import tune
@@ -31,7 +33,7 @@ from medvlfm.training.classifying import ClassifyingTask
 from medvlfm.training.indexing import images_to_index
 from medvlfm.training.logs import Logs
 from medvlfm.training.loop import Loop, load_steps
-from medvlfm.training.rewarding import RewardingTask
+from medvlfm.training.rewarding import RewardingTask, reward_mix
 from medvlfm.training.schedule import total_steps
 from medvlfm.training.supervision import job_mailbox, supervised, write_status
 from medvlfm.training.task import Setting, Task, validation_evaluator
@@ -46,6 +48,8 @@ def train(recipe: AnyRecipe, data: str | Path, out: Path, ranks: Ranks, init: st
     evaluator = validation_evaluator(recipe, ranks)
     splits, valid, data_identity = _open_data(recipe, data, ranks)
     parent = _find_parent(run, init, recipe, ranks) if init else None
+    if isinstance(recipe, Recipe):
+        _check_text_settings(recipe, bool(init or ranks.on_first(run.checkpoints.steps)), ranks)
     execution = place(recipe, ranks, training=True)
     features = FeatureStore(run.features_path, execution.dtype) if recipe.data.cache_features else None
     with ranks.together():
@@ -120,6 +124,14 @@ def _check_launch(recipe: AnyRecipe, init: str | None, ranks: Ranks) -> dict[str
     return deepspeed_config
 
 
+def _check_text_settings(recipe: Recipe, has_weights: bool, ranks: Ranks) -> None:
+    if needs_index(recipe) and not recipe.index_images:
+        raise SharedError(f"Consensus needs an index. Raise train.index_images, or set {WITHOUT_INDEX}.")
+    if recipe.reward.metrics and not has_weights:
+        raise SharedError("reward.metrics tunes a model that can already caption. Name it with --init.")
+    reward_mix(recipe, ranks)
+
+
 def _open_data(recipe: AnyRecipe, data: str | Path, ranks: Ranks) -> tuple[list[Split], Split | None, str]:
     """The training splits, the validation split, and their identity."""
     dataset, valid_name = open_dataset(data, ranks), recipe.data.valid_split
@@ -183,7 +195,9 @@ def _record(task: Task, state: Progress, parent: Parent | None) -> None:
     run.checkpoints.clear_after(state.step)
     run.record(task.recipe, state.data)
     task.record()
-    if state.step == 0:
+    if state.step:
+        run.checkpoints.amend(state)  # A validation that is to be repeated leaves the logs next.
+    else:
         run.record_ancestry(parent.ancestry() if parent else [])
         run.record_sources(describe_splits(setting.stream.splits))
         run.trained_images.begin(parent.run.trained_images.read() if parent else ())

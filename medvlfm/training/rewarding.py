@@ -16,7 +16,6 @@ from medvlfm.data.inputs import ShardInput
 from medvlfm.data.order import Purpose, derive_seed
 from medvlfm.data.stream import MicroBatch, Pick
 from medvlfm.decoding.sampling import sample
-from medvlfm.errors import SharedError
 from medvlfm.metrics.judge import Judge, Mix
 from medvlfm.metrics.scorer import Question
 from medvlfm.runtime.ranks import Ranks
@@ -35,8 +34,6 @@ class RewardingTask(CaptioningTask):
     logged_per_sample = ("reward", "flawed")
 
     def __init__(self, recipe: Recipe, setting: Setting, origin: Run | None) -> None:
-        if origin is None:
-            raise SharedError("reward.metrics tunes a model that can already caption. Name it with --init.")
         super().__init__(recipe, setting, origin)
         self._mix = reward_mix(recipe, setting.ranks)
         self._background = setting.ranks.on_first(lambda: list(setting.stream.some_captions()))

@@ -1,5 +1,6 @@
 """From the scores of drawn captions to how strongly each is reinforced."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -26,7 +27,8 @@ class Flaws:
     def spoil(self, caption: str) -> bool:
         words = clean_like_challenge([caption])[0].split()
         runs = list(zip(*(words[at:] for at in range(LOOP_WORDS)), strict=False))
-        return not words or words[-1] in self._dangling or len(set(runs)) < len(runs)
+        stutters = re.search(r"(?:^| )(\S+(?: \S+)?) \1(?: |$)", " ".join(words))
+        return not words or words[-1] in self._dangling or len(set(runs)) < len(runs) or bool(stutters)
 
 
 def advantages(rewards: np.ndarray, flawed: np.ndarray) -> np.ndarray:

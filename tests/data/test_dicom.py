@@ -92,16 +92,16 @@ def test_a_file_without_whole_pixels_is_named(name, cause):
 @pytest.mark.filterwarnings("ignore:Invalid value")
 def test_no_header_field_gets_anywhere_but_the_patient_keeps_images_together(medvlfm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    original, rows = pydicom.dcmread(packaged("CT_small.dcm")), ["file,caption"]
+    original, rows = pydicom.dcmread(packaged("CT_small.dcm")), ["file,caption,study"]
     Path("source").mkdir()
     for number in range(13):
         scan = copy.deepcopy(original)
-        scan.PatientName, scan.PatientID = "SECRET^NAME", f"SECRET{number // 3}"
+        scan.PatientName, scan.PatientID = "SECRET^NAME", f"SECRET{number // 3 % 4}"
         scan.PixelData = np.roll(original.pixel_array, number).tobytes()
         if number == 12:
             scan.PhotometricInterpretation = "SECRET form"
         scan.save_as(f"source/1.2.{number}")
-        rows.append(f"1.2.{number},patient {number // 3}")
+        rows.append(f"1.2.{number},patient {number // 3},{number}")
     Path("source/t.csv").write_text("\n".join(rows))
     printed = [medvlfm("prepare", "source", "--out=shards")]
     assert "1.2.12 is damaged" in printed[0].err

@@ -85,7 +85,9 @@ def deep_colour_png(values):
     def chunk(name, data):
         return len(data).to_bytes(4) + name + data + zlib.crc32(name + data).to_bytes(4)
 
-    header = struct.pack(">IIBBBBB", values.shape[1], values.shape[0], 16, 2, 0, 0, 0)
+    header = struct.pack(
+        ">IIBBBBB", values.shape[1], values.shape[0], 16, {3: 2, 2: 4}[values.shape[2]], 0, 0, 0
+    )
     rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
 
@@ -154,3 +156,12 @@ def test_a_stored_image_has_its_pixels_and_none_of_its_metadata(kind, orientatio
     assert b"SECRET" not in stored
     assert not Image.open(io.BytesIO(stored)).info.keys() & {"exif", "icc_profile", "xmp", "comment", "mp"}
     assert np.array_equal(decode_image(stored, "image")[0], image)
+
+
+def test_deep_grey_with_alpha_or_with_white_at_zero_shows_as_its_8_bit_twin():
+    ramp = np.arange(256).reshape(2, 128)
+    opaque = np.stack([16 * ramp, np.full_like(ramp, 65535)], -1)
+    assert np.array_equal(np.asarray(decode_image(deep_colour_png(opaque), "image")[0])[..., 0], ramp)
+    assert np.array_equal(
+        through(Image.fromarray((16 * ramp).astype("uint16")), "TIFF", tiffinfo={262: 0}), 255 - ramp
+    )

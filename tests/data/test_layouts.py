@@ -1,6 +1,7 @@
 """Each layout, built from its description, must give the samples of a clean ROCOv2 download."""
 
 import csv
+import io
 import json
 import shutil
 import signal
@@ -363,3 +364,125 @@ def test_a_path_that_leaves_its_archive_is_refused(name, tmp_path):
     with pytest.raises(UserError, match="leaves its folder"):
         prepare(tmp_path / "source.zip", tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["source.zip"]
+
+
+def outcome(folder, files, **options):
+    """Each caption's split and image. An image is given as its seed."""
+    for name, content in files.items():
+        put(folder / "source" / name, image_bytes(content) if isinstance(content, int) else content)
+    seeds = {pixel_hash(decode_image(image_bytes(n), "")[0]): n for n in files.values() if isinstance(n, int)}
+    prepare(folder / "source", folder / "out", **options)
+    return {caption: (split, seeds[pixels]) for _, split, caption, _, pixels in read_back(folder / "out")}
+
+
+TWO = {"train/1.jpg": 1, "test/2.jpg": 2}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (
+            {
+                f"training_data/{name}": data
+                for name, data in (TWO | {"train/1.txt": "a", "test/2.txt": "b"}).items()
+            },
+            {"a": ("train", 1), "b": ("test", 2)},
+        ),
+        (
+            {"train/1.jpg": 1, "train/2.jpg": 2, "t.csv": "file,caption,split\n1,a,train\n2,b,val"},
+            {"a": ("train", 1), "b": ("valid", 2)},
+        ),
+        (
+            {"1.jpg": 1, "2.jpg": 2, "train.csv": "id,caption,split\n1,a,val", "test.csv": "id\n2"},
+            {"a": ("valid", 1), None: ("test", 2)},
+        ),
+        (
+            TWO | {"train_captions.csv": "ID,Caption\n1,a", "test/test_captions.csv": "ID,Caption\n2,b"},
+            {"a": ("train", 1), "b": ("test", 2)},
+        ),
+        (
+            {"train/1.jpg": 1, "train_captions.csv": "ID,Caption,Image,Study,Case\n1,a,fig3.png,x,y"},
+            {"a": ("train", 1)},
+        ),
+        (
+            {
+                "train/1.jpg": 1,
+                "masks/2.jpg": 2,
+                "train_captions.csv": "ID,Caption\n1,a\n2,b",
+                "extra_captions.csv": "ID,Caption\n1,c",
+            },
+            {"a": ("train", 1)},
+        ),
+        ({"s.jpg": 1, "s.jpg.txt": "a", "s.png": 2, "s.png.txt": "b"}, {"a": ("train", 1)}),
+        ({"2.jpg": 2, "t.csv": "id,file,caption\n1,2.jpg,a\n2,,b"}, {"a": ("train", 2)}),
+        (
+            {"p1/1.jpg": 1, "2.jpg": 2, "t.csv": "patient,file,caption\np1,1.jpg,a\np2,1.jpg,b\np3,2,c"},
+            {"c": ("train", 2)},
+        ),
+        ({"1.jpg": 1, "2.jpg": 2, "t.csv": "file,caption\np1/1.jpg,a\np2/1.jpg,b\n2,c"}, {"c": ("train", 2)}),
+        (
+            {"1.jpg": 1, "2.jpg": 2, "t.jsonl": '{"id": 1, "text": NaN}\n{"id": 2, "text": "b"}'},
+            {"b": ("train", 2)},
+        ),
+        (
+            {
+                "1.jpg": 1,
+                "2.jpg": 2,
+                "t.csv": "file,caption,mrn,split,notes\n1,CT, axial,SECRET,train,\n2,b,p,train,",
+            },
+            {"b": ("train", 2)},
+        ),
+    ],
+)
+def test_a_caption_gets_its_own_image_and_split_or_none(files, expected, tmp_path):
+    assert outcome(tmp_path, files) == expected
+    assert "secret" not in (tmp_path / "out/rejected.jsonl").read_text().lower()
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (TWO | {"extra/3.jpg": 3, "t.csv": "id,caption\n1,a\n2,b\n3,c"}, "split of .*line 4 is unclear"),
+        (
+            TWO | {"train.csv": "id,caption\n1,a", "test.csv": "id,legend\n2,b"},
+            "test.csv has no Caption column",
+        ),
+        ({"1.jpg": 1, "2.jpg": 2, "t.csv": "id,caption,patient\n1,a,p\n2,b,"}, "line 3 names no patient"),
+        ({"1.jpg": 1, "t.csv": "1.jpg,Doe,MRN12345,report"}, "no header was found"),
+    ],
+)
+def test_what_could_spoil_the_splits_is_refused(files, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        outcome(tmp_path, files)
+
+
+def test_rows_of_one_file_or_one_merged_patient_cell_stay_in_one_split(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["id", "file", "caption", "patient"])
+    for row in range(20):
+        book.active.append([row, row // 2, f"{row}_x000D_", row // 4])
+    for first in range(2, 22, 4):
+        book.active.merge_cells(f"D{first}:D{first + 3}")
+    book.active.append([20, 10, "#N/A", 9])
+    book.save(saved := io.BytesIO())
+    pictures = {f"{at}.jpg": at for at in range(11)}
+    merged = outcome(tmp_path / "a", pictures | {"t.xlsx": saved.getvalue()})
+    assert merged.keys() == set(map(str, range(20)))
+    assert len({(int(row) // 4, split) for row, (split, _) in merged.items()}) == 5
+    plain = outcome(
+        tmp_path / "b",
+        pictures | {"t.csv": "id,file,caption\n" + "".join(f"{n},{n // 2},{n}\n" for n in range(20))},
+    )
+    assert len(set(plain.values())) == 10
+
+
+def test_a_parquet_files_split_column_counts(tmp_path):
+    records = [
+        {"image": image_bytes(at), "text": str(at), "split": name}
+        for at, name in enumerate(["test", "train"])
+    ]
+    pq.write_table(pa.Table.from_pylist(records), path := tmp_path / "train-00000.parquet")
+    with pytest.raises(UserError, match="has no column typo"):
+        prepare(path, tmp_path / "out", columns=["patient=typo"])
+    prepare(path, tmp_path / "out")
+    assert [row[1:3] for row in read_back(tmp_path / "out")] == [("train", "1"), ("test", "0")]

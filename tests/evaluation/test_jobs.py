@@ -156,6 +156,9 @@ def test_an_interrupted_caption_file_has_its_rows_so_far_and_continues(
     assert "another model or settings" in medvlfm(*arguments, "decode.beams=2").err
     assert "other images" in medvlfm("caption", run, phantoms / "test", *arguments[3:]).err
     assert out.read_text() == begun
+    out.write_text(begun.replace("0001,", "0001,corrected "))
+    assert "has been edited" in medvlfm(*arguments).err
+    out.write_text(begun[:-3])
     assert "6 of them are already" in medvlfm(*arguments).err
     assert batches == [3, 3, 3, 3, 2, 2]
     assert out.read_text() == medvlfm("caption", run, images, "runtime.caption_batch=3").out

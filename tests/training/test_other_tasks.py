@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -202,6 +203,9 @@ def test_a_finished_run_gets_its_index_from_the_same_command(medvlfm, trained, s
     run = shutil.copytree(trained, tmp_path / "run")
     (run / "index.safetensors").unlink()
     assert "Repeat `train`" in medvlfm("caption", run, shards, "decode.strategy=consensus").err
+    with pytest.MonkeyPatch.context() as patch:  # It is interrupted once the index exists.
+        patch.setattr(Captioner, "caption_pixels", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        assert medvlfm("train", run / "recipe.yaml", "--data", shards, "--out", run).failed
     train(load_recipe(run / "recipe.yaml"), shards, run, Ranks())
     assert (run / "index.safetensors").read_bytes() == (trained / "index.safetensors").read_bytes()
     assert_same_run(run, trained)
@@ -239,8 +243,15 @@ def test_the_tuning_gradient_is_that_of_advantages_times_plain_log_likelihoods(
 
 def test_a_caption_that_loops_or_breaks_off_ranks_last():
     flaws = Flaws(["mass in the liver.", "cyst of the kidney"] * 60)
-    texts = ["mass in the kidney", "mass in the.", "in the liver in the liver", "", "a new ending"]
-    assert list(map(flaws.spoil, texts)) == [False, True, True, True, False]
+    texts = [
+        "mass in the kidney",
+        "mass in the.",
+        "in the liver in the liver",
+        "",
+        "a new ending",
+        "in the in the liver",
+    ]
+    assert list(map(flaws.spoil, texts)) == [False, True, True, True, False, True]
     ranked = advantages(
         np.array([[0.9, 0.1, 0.2], [0.5, 0.5, 0.5]]), np.array([[True, False, False], [False] * 3])
     )
@@ -248,27 +259,27 @@ def test_a_caption_that_loops_or_breaks_off_ranks_last():
     assert not ranked[1].any()
 
 
-def test_tuning_raises_the_demos_reward_on_unseen_images(medvlfm, tmp_path, monkeypatch):
+def test_tuning_raises_the_demos_reward_on_unseen_images(tmp_path, monkeypatch):
     """From a briefly trained model, and by the reward alone."""
     monkeypatch.chdir(tmp_path)
     write_phantoms(Path("images"), {"train": 640, "test": 100})
     prepare(Path("images"), Path("shards"))
-    common = [
-        "data.valid_split=null",
-        "data.cache_features=true",
-        "train.index_images=0",
-        "runtime.precision=fp32",
-    ]
-    train(load_recipe("demo", [*common, "train.max_steps=15"]), "shards", Path("first"), Ranks())
-    tuning = [
-        "reward.metrics=rouge1",
-        "reward.likelihood=0",
-        "train.epochs=2",
-        "train.lr=0.001",
-        "train.warmup_steps=5",
-    ]
-    train(load_recipe("demo", [*common, *tuning]), "shards", Path("second"), Ranks(), "first")
-    scoring = ["--data=shards", "--split=test", "--metrics=rouge1", "--json"]
-    assert not medvlfm("evaluate", "first", *scoring, "--out=first.csv").failed
-    result = json.loads(medvlfm("evaluate", "second", *scoring, "--against=first.csv").out)
-    assert result["against"]["metrics"]["rouge1"]["interval"][0] > 0, result
+
+    def run(name, init, *keys):
+        common = [
+            "data.valid_split=null",
+            "train.index_images=0",
+            "runtime.precision=fp32",
+            "runtime.workers=0",
+        ]
+        train(load_recipe("demo", [*common, *keys]), "shards", Path(name), Ranks(), init)
+        return Path(name)
+
+    tuning = ["reward.metrics=rouge1", "reward.likelihood=0"]
+    run("first", None, "train.max_steps=30")
+    run("second", "first", *tuning, "train.epochs=2", "train.lr=0.002", "train.warmup_steps=5")
+    # A step logs its reward and flaws before it learns from them.
+    unseen = [*tuning, "data.train_splits=test", "train.batch_size=100", "train.max_steps=1"]
+    before, after = (run(f"{name}-unseen", name, *unseen) for name in ("first", "second"))
+    assert logged(after, "reward")[0] > logged(before, "reward")[0] + 0.05
+    assert logged(after, "flawed")[0] < logged(before, "flawed")[0]

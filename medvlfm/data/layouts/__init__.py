@@ -21,6 +21,8 @@ def find_entries(source: Source) -> tuple[str, list[Entry]]:
     """The layout's name, and an entry for each row and each image."""
     for name, read in LAYOUTS.items():
         if (entries := read(source)) is not None:
+            if source.chosen and read in (roco.read, coco.read, sidecars.read):
+                raise UserError(f"{source.path} is read as {name}, which has no columns. Leave --column out.")
             return name, entries
     raise UserError(
         f"{source.path} has no caption table, such as train_captions.csv, and no .txt beside its images. "

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 
 from medvlfm.data.files import File
 from medvlfm.data.grids import TABLE_EXTENSIONS
@@ -10,7 +9,7 @@ from medvlfm.data.images import extension, without_extension
 from medvlfm.data.layouts.entries import Entry, Source, concepts_in, split_of_folder, usual_split
 from medvlfm.data.layouts.matching import Matcher
 from medvlfm.data.layouts.table import row_entries
-from medvlfm.data.tables import NoHeader, read_column, read_rows
+from medvlfm.data.tables import read_column
 from medvlfm.errors import UserError, some_of
 
 _KIND = r"(?P<kind>captions|concepts|concepts_manual)"
@@ -38,12 +37,7 @@ def read(source: Source) -> list[Entry] | None:
     matcher, articles, entries = Matcher(source.images), column("", "license_information", "PMCID"), []
     for split in splits:
         concepts, manual = column(split, "concepts", "CUIs"), column(split, "concepts_manual", "CUIs")
-        table = tables[split, "captions"]
-        for entry in (
-            _secret_rows(source, table, matcher)
-            if split == "test"
-            else row_entries(source, table, matcher, split)
-        ):
+        for entry in row_entries(source, tables[split, "captions"], matcher, split):
             entry.concepts = concepts_in(concepts.get(entry.id, "")) or entry.concepts
             entry.manual_concepts = concepts_in(manual.get(entry.id, ""))
             entry.article = articles.get(entry.id) or entry.article
@@ -66,30 +60,14 @@ def _tables(documents: list[File]) -> dict[tuple[str, str], File]:
             stem = file.name.lower().removesuffix(ending)
             if match := next(filter(None, (pattern.fullmatch(stem) for pattern in _NAMES)), None):
                 found[match["split"], re.sub("(caption|concept)$", r"\1s", match["kind"])].append(file)
-    depth = min(
-        (file.name.count("/") for (_, kind), files in found.items() for file in files if kind == "captions"),
-        default=0,
-    )
-    tables = {}
-    for key, files in found.items():
-        if len(near := [file for file in files if file.name.count("/") <= depth]) > 1:
-            raise UserError(
-                f"{some_of(map(str, near))} are the same table. Keep one, or name one data set's folder."
-            )
-        if near:
-            tables[key] = near[0]
+    depths = {key: min(file.name.count("/") for file in files) for key, files in found.items()}
+    top, tables = min((depth for (_, kind), depth in depths.items() if kind == "captions"), default=0), {}
+    for (split, kind), files in found.items():
+        if len(near := [file for file in files if file.name.count("/") == depths[split, kind]]) > 1:
+            raise UserError(f"{some_of(map(str, near))} are the same table. Keep one, or name one folder.")
+        if depths[split, kind] <= top or usual_split(split):
+            tables[split, kind] = near[0]
     return tables
-
-
-def _secret_rows(source: Source, table: File, matcher: Matcher) -> Iterator[Entry]:
-    """A challenge's test table may list only the IDs."""
-    try:
-        return iter(list(row_entries(source, table, matcher, "test")))
-    except NoHeader as error:
-        if len(error.header) != 1:
-            raise
-        names = [row.id for row in read_rows(source.tree.on_disk(table), "ID")]
-        return (matcher.attach(Entry(without_extension(name), str(table), "test"), name) for name in names)
 
 
 def _test_images_alone(source: Source) -> list[Entry] | None:

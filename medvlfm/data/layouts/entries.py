@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,6 +10,9 @@ from typing import Any, Protocol
 from medvlfm.data.columns import Chosen
 from medvlfm.data.files import File, Tree
 from medvlfm.data.shards import SPLIT_WORDS
+
+# The columns that say more about a row than its image and caption.
+LABELS = ("CUIs", "Split", "Patient", "Study", "PMCID")
 
 
 class Picture(Protocol):
@@ -32,7 +35,9 @@ class Entry:
     concepts: Sequence[str] = ()
     manual_concepts: Sequence[str] = ()
     article: str | None = None
+    # Empty if its table has the column, but not for this row.
     patient: str | None = None
+    study: str | None = None
     problem: str | None = None
 
 
@@ -44,6 +49,22 @@ class Source:
     documents: list[File]
     images: list[File]
     chosen: Chosen
+
+
+def labelled(entry: Entry, cells: Mapping[str, str]) -> Entry:
+    """Takes over a row's LABELS. A table that is named after a split yields only to train, valid or test."""
+    entry.concepts, entry.article = concepts_in(cells.get("CUIs", "")), cells.get("PMCID") or None
+    entry.patient, entry.study = cells.get("Patient"), cells.get("Study")
+    if (typed := cells.get("Split")) is not None:
+        own = re.sub(r"\W+", "_", typed.lower())[:50].strip("_")
+        usual = usual_split(typed)
+        # A split keeps its table's spelling, such as val.
+        entry.split = (
+            usual if usual and usual != usual_split(entry.split or "") else entry.split or own or None
+        )
+        if entry.split is None:
+            entry.problem = entry.problem or f"{entry.id} has no split. Write train, valid or test."
+    return entry
 
 
 def concepts_in(text: str) -> list[str]:
@@ -64,6 +85,6 @@ def split_of_folder(folder: str) -> str | None:
     """Stricter, since an image's folder may be named after anything, such as a stress test."""
     words = (
         re.fullmatch(r"(?:.*_(?=.*_images))?([a-z]+)(\d*|[_-]?(images|set|data))", part)
-        for part in folder.lower().split("/")
+        for part in reversed(folder.lower().split("/"))
     )
     return next(filter(None, (usual_split(word[1]) for word in words if word)), None)

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
 
 from medvlfm.data.files import File
 from medvlfm.data.images import without_extension
@@ -24,6 +25,11 @@ class Matcher:
 
     def __init__(self, images: Sequence[File]) -> None:
         self._images, self._used = images, set[int]()
+        # For each image: the first row that got it, and the path by which it did.
+        self._claims: dict[int, tuple[Entry, str]] = {}
+        self._folders = {image.folder for image in images}
+        self._own_folders = cache(self._folders_of)
+        self.find = lru_cache(4096)(self._find)
         self._by_ending: dict[str, list[File]] = defaultdict(list)
         for image in images:
             self._by_ending[_parts(image.name)[-1].casefold()].append(image)
@@ -36,43 +42,69 @@ class Matcher:
 
     def attach(self, entry: Entry, path: str, home: str = "") -> Entry:
         """`path` is as the row gives it, and `home` is the folder of its table."""
-        found = self._find(path, home, entry.split)
-        self._used.update(map(id, found))
+        found = self.find(path, home, entry.split)
+        self._used.update(map(id, found[:FEW]))
+        if entry.problem:
+            return entry
         if len(found) == 1:
             entry.image = found[0]
+            self._claim(found[0], entry, path)
         elif found:
-            several = some_of(map(str, found), 3)
-            entry.problem = (
-                entry.problem or f"{entry.id} has several images: {several}. Keep one, or give its path."
-            )
+            several = some_of(map(str, found[:3]))
+            entry.problem = f"{entry.id} has several images, such as {several}. Keep one, or give its path."
         else:
-            entry.problem = (
-                entry.problem or f"{entry.id} has no image. Put a file of that name beside the table."
-            )
+            place = "its split's folder" if self._own_folders(entry.split) else "the source"
+            entry.problem = f"{entry.id} has no image. Put a file of that name in {place}."
         return entry
 
     def unused(self) -> Iterator[File]:
         return (image for image in self._images if id(image) not in self._used)
 
+    def _claim(self, image: File, entry: Entry, path: str) -> None:
+        """Rows that mean different images can reach one file when the other is missing."""
+        first, first_path = self._claims.setdefault(id(image), (entry, path))
+        if first is entry:
+            return
+        strangers = [row for row in (first, entry) if image.folder not in self._own_folders(row.split)]
+        if len(strangers) == 1:
+            strangers[
+                0
+            ].problem = f"{strangers[0].id} has no image: {image} belongs to another split. Add its own."
+        elif _parts(path) != _parts(first_path) or (entry.patient, entry.study) != (
+            first.patient,
+            first.study,
+        ):
+            for row in (first, entry):
+                row.problem = (
+                    f"{image} fits rows with different paths or patients. Give each its file's whole path."
+                )
+
+    def _folders_of(self, split: str | None) -> set[str]:
+        if split is None:
+            return set()
+        if usual := usual_split(split):
+            return {folder for folder in self._folders if split_of_folder(folder) == usual}
+        return {
+            folder for folder in self._folders if {split, f"{split}_images"} & set(folder.lower().split("/"))
+        }
+
     def _find(self, path: str, home: str, split: str | None) -> list[File]:
         if not (wanted := _parts(path)):
             return []
         folded = [part.casefold() for part in wanted]
-        endings = ("/".join(folded[start:]) for start in range(len(folded)))
-        found = next((files for ending in endings if (files := self._by_ending.get(ending))), [])[: 100 * FEW]
-        usual = split and usual_split(split)
+        beside = "/".join([*_parts(home.casefold()), *folded])
+        endings = (beside, *("/".join(folded[start:]) for start in range(len(folded))))
+        own = self._own_folders(split) if len(wanted) == 1 else None
         found = [
             image
-            for image in found
+            for image in next(filter(None, map(self._by_ending.get, endings)), [])
             # Another patient's or split's file of the same name is not this row's image.
-            if any(_same_ending(_parts(name.casefold()), folded) for name in _names(image, home))
-            and (len(wanted) > 1 or not usual or split_of_folder(image.folder) in (None, usual))
+            if (not own or image.folder in own)
+            and any(_same_ending(_parts(name.casefold()), folded) for name in _names(image, home))
         ]
         for prefers in (
             lambda image: _parts(image.name) == [*_parts(home), *wanted],
-            lambda image: (
-                split and (split_of_folder(image.folder) == usual if usual else split in image.folder.lower())
-            ),
+            lambda image: image.folder in self._own_folders(split),
             lambda image: home and image.name.startswith(f"{home}/"),
             lambda image: _parts(image.name)[-1] == wanted[-1],
             lambda image: path.casefold().endswith(image.base.casefold()),

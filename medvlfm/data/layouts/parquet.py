@@ -10,11 +10,11 @@ from medvlfm.data.columns import positions
 from medvlfm.data.files import File
 from medvlfm.data.grids import MOST_ROWS, as_text
 from medvlfm.data.images import check_file_size, extension, without_extension
-from medvlfm.data.layouts.entries import Entry, Source, concepts_in, split_in
+from medvlfm.data.layouts.entries import LABELS, Entry, Source, labelled, split_in
 from medvlfm.errors import BadSample, UserError
 
 MOST_GROUP_BYTES = 2**30
-ROLES = ("ID", "Caption", "CUIs", "Patient", "PMCID")
+ROLES = ("ID", "Caption", *LABELS)
 
 
 class _Groups:
@@ -69,29 +69,32 @@ def read(source: Source) -> list[Entry] | None:
     import pyarrow
 
     groups, entries = _Groups(), list[Entry]()
+    has_splits = {split_in(file.name) for file in files} != {"train"}  # Hugging Face calls a whole set train.
     for file in files:
         try:
-            entries += _entries(source, file, groups)
+            entries += _entries(source, file, split_in(file.name) if has_splits else None, groups)
         except (pyarrow.ArrowException, OSError) as error:
             raise UserError(f"{file} is not a whole parquet file ({error}). Download it again.") from None
     return entries or None
 
 
-def _entries(source: Source, file: File, groups: _Groups) -> Iterator[Entry]:
+def _entries(source: Source, file: File, split: str | None, groups: _Groups) -> Iterator[Entry]:
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(path := source.tree.on_disk(file))
     pictures = [field.name for field in table.schema_arrow if "binary" in str(field.type)]
-    if not pictures and source.images:
+    if not pictures and source.images and len(source.documents) > 1:
         return
     header = [name for name in table.schema_arrow.names if name not in pictures]
     found = {role: positions(header, role, source.chosen) for role in ROLES}
-    if len(pictures) != 1 or len(found["Caption"]) != 1 or len(found["ID"]) > 1:
+    if len(pictures) != 1 or len(found["Caption"]) != 1 or any(len(at) > 1 for at in found.values()):
         raise UserError(
-            f"{file} needs one column of images and one of captions, and has "
+            f"{file} needs one column that holds the images, and one of captions, and has "
             f"{', '.join(table.schema_arrow.names)}. "
             "Name them with --column caption=NAME and --column id=NAME."
         )
+    if unknown := [name for role, name in source.chosen.items() if not found.get(role)]:
+        raise UserError(f"{file} has no column {unknown[0]}. Choose from: {', '.join(header)}.")
     sizes = (table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups))
     if table.metadata.num_rows > MOST_ROWS or max(sizes, default=0) > MOST_GROUP_BYTES:
         raise UserError(
@@ -102,8 +105,6 @@ def _entries(source: Source, file: File, groups: _Groups) -> Iterator[Entry]:
         for row, cells in enumerate(table.read_row_group(group, list(columns.values())).to_pylist()):
             text, number = {role: as_text(cells[name]).strip() for role, name in columns.items()}, number + 1
             name = without_extension(text.get("ID") or f"{file.name[: -len('.parquet')]}-{number}")
-            entry = Entry(name, f"{file}, row {number}", split_in(file.name), text["Caption"])
+            entry = Entry(name, f"{file}, row {number}", split, text["Caption"])
             entry.image = _Cell(groups, file, path, pictures[0], group, row)
-            entry.concepts = concepts_in(text.get("CUIs", ""))
-            entry.article, entry.patient = text.get("PMCID") or None, text.get("Patient") or None
-            yield entry
+            yield labelled(entry, text)

@@ -9,17 +9,16 @@ MOST_CAPTION_BYTES = 2**17
 
 
 def read(source: Source) -> list[Entry] | None:
-    # Both scan.txt and scan.png.txt are in use.
-    texts = {
-        without_extension(file.name[:-4]): file for file in source.documents if extension(file.name) == ".txt"
-    }
-    names = [without_extension(image.name) for image in source.images]
-    if not texts.keys() & names:
+    texts = {file.name[:-4]: file for file in source.documents if extension(file.name) == ".txt"}
+    # Both scan.png.txt and scan.txt are in use.
+    own = [texts.get(image.name) or texts.get(without_extension(image.name)) for image in source.images]
+    if not any(own):
         return None
-    entries = [_entry(name, image, texts.get(name)) for name, image in zip(names, source.images, strict=True)]
+    entries = [_entry(without_extension(i.name), i, text) for i, text in zip(source.images, own, strict=True)]
+    used = set(own)
+    problem = "no image takes its caption from here. Put one of that name beside it."
     return entries + [
-        Entry(name, str(texts[name]), problem=f"{name} has no image. Put one of that name beside it.")
-        for name in sorted(texts.keys() - names)
+        Entry(name, str(text), problem=problem) for name, text in texts.items() if text not in used
     ]
 
 

@@ -7,58 +7,61 @@ from medvlfm.data.files import File
 from medvlfm.data.grids import TABLE_EXTENSIONS
 from medvlfm.data.images import extension, without_extension
 from medvlfm.data.layouts import sidecars
-from medvlfm.data.layouts.entries import Entry, Source, concepts_in, split_in, usual_split
+from medvlfm.data.layouts.entries import LABELS, Entry, Source, labelled, split_in
 from medvlfm.data.layouts.matching import Matcher, orphans
 from medvlfm.data.tables import NoHeader, read_rows
 from medvlfm.errors import UserError, some_of
 
-OPTIONAL = ("File", "CUIs", "Split", "Patient", "PMCID")
-
 
 def read(source: Source) -> list[Entry] | None:
     named = len(source.documents) == 1 and source.path.is_file()
-    tables, doubts = [], []
+    tables, doubts = [], dict[File, UserError]()
     for file in source.documents:
         if named or extension(file.name) in TABLE_EXTENSIONS:
             try:
                 next(read_rows(source.tree.on_disk(file), "Caption", chosen=source.chosen), None)
                 tables.append(file)
             except UserError as error:
-                doubts.append(error)
+                doubts[file] = error
     # A folder may hold other tables too, but one that cannot be read may be the one that matters.
-    unread = [doubt for doubt in doubts if not isinstance(doubt, NoHeader)]
+    unread = [error for error in doubts.values() if not isinstance(error, NoHeader)]
     if unread or (doubts and not tables and sidecars.read(source) is None and source.images):
-        raise UserError(
-            f"{(unread or doubts)[0]} Or name the table as SOURCE, and columns with --column caption=NAME."
-        )
+        cause = (unread or [*doubts.values()])[0]
+        raise UserError(f"{cause} Or name the table as SOURCE, and columns with --column caption=NAME.")
     if not tables:
         return None
-    splits = [split_in(table.name) if len(tables) > 1 else None for table in tables]
-    if len(tables) > 1 and (None in splits or len(set(splits)) < len(splits)):
-        raise UserError(
-            f"{source.path} holds several caption tables: {some_of(map(str, tables))}. Give one as SOURCE."
-        )
-    matcher = Matcher(source.images)
-    entries = [
-        entry
-        for table, split in zip(tables, splits, strict=True)
-        for entry in row_entries(source, table, matcher, split)
-    ]
+    by_split = {split_in(table.name): table for table in tables}
+    if len(tables) > 1 and (None in by_split or len(by_split) < len(tables)):
+        several = some_of(map(str, tables))
+        raise UserError(f"{source.path} holds several caption tables: {several}. Give one as SOURCE.")
+    if None not in by_split:  # Another split's table must not be passed over for its header.
+        by_split = {split: file for file in doubts if (split := split_in(file.name))} | by_split
+    matcher, entries = Matcher(source.images), list[Entry]()
+    for split, table in by_split.items():
+        entries += row_entries(source, table, matcher, split if len(by_split) > 1 else None)
     return [*entries, *orphans(matcher, "the image has no row in the table. Add one.")]
 
 
 def row_entries(source: Source, table: File, matcher: Matcher, split: str | None) -> Iterator[Entry]:
-    for row in read_rows(source.tree.on_disk(table), "Caption", OPTIONAL, source.chosen):
+    path, optional = source.tree.on_disk(table), ("File", *LABELS)
+    try:
+        rows = list(read_rows(path, "Caption", optional, source.chosen))
+    except NoHeader as error:
+        if split != "test" or len(error.header) != 1:  # A challenge's test table lists only the IDs.
+            raise
+        rows = [row._replace(value="") for row in read_rows(path, "ID")]
+    # A column such as Image may hold something else, and then the IDs name the files.
+    by_file = "File" in source.chosen or any(
+        matcher.find(row.more.get("File", ""), table.folder, None) for row in rows
+    )
+    for row in rows:
         entry = Entry(
             without_extension(row.id.replace("\\", "/")), f"{table}, line {row.line}", split, row.value
         )
-        entry.concepts, entry.problem = concepts_in(row.more.get("CUIs", "")), row.problem
-        entry.article, entry.patient = row.more.get("PMCID") or None, row.more.get("Patient") or None
-        if split is None and (typed := row.more.get("Split")) is not None:
-            entry.split = usual_split(typed) or re.sub(r"\W+", "_", typed.lower())[:50].strip("_") or None
-            if entry.split is None:
-                entry.problem = entry.problem or f"{entry.id} has no split. Write train, valid or test."
-        matcher.attach(entry, row.more.get("File") or row.id, table.folder)
+        entry.problem = row.problem
+        matcher.attach(
+            labelled(entry, row.more), row.more.get("File", "") if by_file else row.id, table.folder
+        )
         if isinstance(entry.image, File) and re.match(
             r"/|\w:/", entry.id
         ):  # Another machine's path is no ID.
