@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from medvlfm.config import DecodeConfig
 from medvlfm.decoding.steps import Decoder, constrain, fill_gaps
@@ -57,3 +58,24 @@ def sample(
         parents = torch.arange(rows, device=device).expand(len(images), -1)
         logits = decoder.step(history[..., -1], parents, cache)
     return results
+
+
+def as_drawn(
+    logits: Tensor, drawn: Sequence[Sequence[int]], stop: int, config: DecodeConfig, bonus: Tensor | None
+) -> Tensor:
+    """The scores that `sample` drew these captions from, given their [tokens, vocabulary] logits end to end.
+
+    The penalties and the [captions, vocabulary] `bonus` enter as constants.
+    """
+    with torch.no_grad():
+        tokens = pad_sequence([torch.tensor(row) for row in drawn], batch_first=True).to(logits.device)
+        lengths = torch.tensor(list(map(len, drawn)))
+        starts, scores = lengths.cumsum(0) - lengths, logits.log_softmax(-1)
+        for step in range(tokens.shape[1]):
+            (rows,) = (lengths > step).nonzero(as_tuple=True)
+            own = scores[starts[rows] + step, None]
+            constrain(
+                own, tokens[rows, None, :step], stop, config, None if bonus is None else bonus[rows, None]
+            )
+            scores[starts[rows] + step] = own[:, 0]
+    return (scores + (logits - logits.detach())) / config.temperature

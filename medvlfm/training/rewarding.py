@@ -15,7 +15,7 @@ from medvlfm.config import Recipe
 from medvlfm.data.inputs import ShardInput
 from medvlfm.data.order import Purpose, derive_seed
 from medvlfm.data.stream import MicroBatch, Pick
-from medvlfm.decoding.sampling import sample
+from medvlfm.decoding.sampling import as_drawn, sample
 from medvlfm.metrics.judge import Judge, Mix
 from medvlfm.metrics.scorer import Question
 from medvlfm.runtime.ranks import Ranks
@@ -53,34 +53,39 @@ class RewardingTask(CaptioningTask):
         keys, images, text, picks, references = tensors
         config = self.recipe.reward
         visual_tokens = self.model.read_features(self.features(keys, images))
-        drawn = self._draw(visual_tokens, picks)
+        with torch.no_grad():
+            bonus = self.model.word_bonus(visual_tokens, self._sampling, self.vocabulary.stop)
+        drawn = self._draw(visual_tokens, bonus, picks)
         rewards, flawed = self._reward(drawn, picks, references)
 
         # One pass reads the references and then the samples: a sharded model is gathered for each pass.
-        captions = self.encode(references) + [[*self.opening, *row] for samples in drawn for row in samples]
+        rows = [row for samples in drawn for row in samples]
+        captions = self.encode(references) + [[*self.opening, *row] for row in rows]
         both = tree_map_only(Tensor, lambda tensor: tensor.to(visual_tokens.device), self.pack(captions))
         repeated = torch.cat([visual_tokens, visual_tokens.repeat_interleave(config.samples, 0)])
         logits, known = self.model.caption_logits(repeated, both), len(text.targets)
 
         on_references = F.cross_entropy(logits[:known], text.targets, reduction="sum")
         likelihood = self.with_word_loss(on_references, visual_tokens, text)
-        surprise = F.cross_entropy(
-            logits[known:] / config.temperature, both.targets[known:], reduction="none"
-        )
+        # Under the model's plain probabilities, lowering a draw's would pile the rest onto a few tokens.
+        bonus = None if bonus is None else bonus.repeat_interleave(config.samples, 0)
+        scores = as_drawn(logits[known:], rows, self.vocabulary.stop, self._sampling, bonus)
+        surprise = F.cross_entropy(scores, both.targets[known:], reduction="none")
         owners = both.packing.owners[both.scored_places[known:]] - len(references)
         weights = torch.from_numpy(advantages(rewards, flawed) / config.samples).flatten().to(surprise)
         objective = (weights[owners] * surprise).sum() + config.likelihood * likelihood.objective
         logged = {"reward": torch.tensor(rewards.mean(1).sum()), "flawed": torch.tensor(flawed.mean(1).sum())}
         return Loss(objective, likelihood.logged | logged)
 
-    def _draw(self, visual_tokens: Tensor, picks: Sequence[Pick]) -> list[list[list[int]]]:
+    def _draw(
+        self, visual_tokens: Tensor, bonus: Tensor | None, picks: Sequence[Pick]
+    ) -> list[list[list[int]]]:
         llm, ranks, sharded = self.model.llm, self.setting.ranks, self.setting.execution.sharded
         seeds = [derive_seed(self.recipe.seed, Purpose.SAMPLES, pick.epoch, pick.position) for pick in picks]
         in_step = in_lockstep(llm.network, llm.idle_pass, ranks) if sharded else nullcontext()
         llm.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), in_step:
             prompt, stop = self.model.prompt(visual_tokens, self.opening), self.vocabulary.stop
-            bonus = self.model.word_bonus(visual_tokens, self._sampling, stop)
             drawn = sample(
                 llm, *prompt, stop, self._sampling, seeds or [0], None if bonus is None else bonus[:, None]
             )

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from medvlfm.config import DecodeConfig
-from medvlfm.decoding.sampling import sample
+from medvlfm.decoding import sampling
+from medvlfm.decoding.sampling import as_drawn, sample
+from medvlfm.decoding.steps import constrain
 from tests.plain import plain_copy
 from tests.support import tiny_model, tiny_recipe
 
@@ -43,4 +45,20 @@ def test_an_images_samples_depend_on_its_seed_and_not_on_its_batch(model):
     assert together != sample(model.llm, prefix, IS_VISUAL, STOP, config, range(1, 8))
     assert len({max(map(len, rows)) for rows in together}) > 2, (
         "images must leave the batch at different steps"
+    )
+
+
+def test_a_draws_scores_can_be_had_again_from_its_logits(model, monkeypatch):
+    prefix, bonus, seen = torch.randn(1, 5, model.llm.width), torch.rand(1, 6), []
+    config = DecodeConfig(min_new_tokens=2, max_new_tokens=9, no_repeat_ngram=2, samples=5, temperature=2)
+    monkeypatch.setattr(
+        sampling, "constrain", lambda scores, *rest: (constrain(scores, *rest), seen.append(scores[0]))
+    )
+    (drawn,) = sample(model.llm, prefix, IS_VISUAL, STOP, config, [0], bonus[:, None])
+    expected = torch.stack([seen[step][at] for at, row in enumerate(drawn) for step in range(len(row))]) / 2
+    network, embed = plain_copy(model).llm.network, lambda row: model.llm.embed(torch.tensor([row]))
+    logits = [network(inputs_embeds=torch.cat([prefix, embed(row)], 1)).logits[0, 4:-1] for row in drawn]
+    assert len(set(map(len, drawn))) > 1
+    torch.testing.assert_close(
+        as_drawn(torch.cat(logits), drawn, STOP, config, bonus.expand(5, -1)), expected
     )

@@ -221,7 +221,10 @@ def test_the_tuning_gradient_is_that_of_advantages_times_plain_log_likelihoods(
         return outcome
 
     monkeypatch.setattr(RewardingTask, "_reward", remember)
-    recipe = tiny_recipe(*TUNING, "reward.likelihood=0", "train.max_steps=1", "decode.max_new_tokens=20")
+    free = ["decode.word_bonus=0", "decode.repetition_penalty=1", "decode.min_new_tokens=0"]
+    recipe = tiny_recipe(
+        *TUNING, *free, "reward.likelihood=0", "train.max_steps=1", "decode.max_new_tokens=20"
+    )
     train(recipe, shards, tmp_path, Ranks(), f"{trained}@8")
     ((drawn, outcome),), vocabulary = seen, Run(trained).read_vocabulary()
     (batch,) = Stream([open_split(shards, "train")], recipe, 4).micro_batches(0)
