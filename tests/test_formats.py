@@ -1,9 +1,11 @@
 """Files that an earlier version wrote. A folder in formats/ never changes: a new format gets a new one."""
 
+import io
 import json
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from medvlfm.data.dataset import open_split
@@ -12,7 +14,7 @@ from tests.support import ROOT
 from tests.training.jobs import logged, status
 
 
-@pytest.fixture(params=sorted((ROOT / "tests/formats").iterdir()), ids=lambda folder: folder.name)
+@pytest.fixture(params=sorted((ROOT / "tests/formats").glob("[0-9]*")), ids=lambda folder: folder.name)
 def expected(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
     return json.loads(Path("expected.json").read_bytes())
@@ -36,3 +38,12 @@ def test_a_run_stored_by_two_ranks_in_mid_epoch_resumes_with_its_losses(expected
     assert "Resuming after step 37" in medvlfm("train", "run/recipe.yaml", "--data=shards", "--out=run").err
     assert logged(Path("run"), "loss")[37:] == pytest.approx(expected["losses_after_step_37"], abs=1e-4)
     assert status(Path("run"))["status"] == "finished"
+
+
+@pytest.mark.parametrize("name", ["captioner", "kde"])
+def test_a_stored_export_and_its_index_give_their_captions_and_neighbours(name, medvlfm, monkeypatch):
+    monkeypatch.chdir(ROOT / "tests/formats/1")  # Its frozen parts.
+    stored = ROOT / "tests/formats/exports-1"
+    printed = medvlfm("caption", stored / name, "shards", "--details").out
+    found, expected = (pd.read_csv(table) for table in (io.StringIO(printed), stored / f"{name}.csv"))
+    pd.testing.assert_frame_equal(found, expected, atol=2e-3)

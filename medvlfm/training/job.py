@@ -69,6 +69,11 @@ def train(recipe: AnyRecipe, data: str | Path, out: Path, ranks: Ranks, init: st
                 return
             last.manifest.validated_step -= 1  # Validating again makes the missing index.
         say(f"ZeRO-3 on {ranks.size} × {execution}, micro-batches of {execution.micro_batch}.")
+        if total <= recipe.train.warmup_steps and not recipe.train.max_steps:
+            say(
+                f"This run's {total:,} steps end within its warm-up of {recipe.train.warmup_steps:,}, so it "
+                "will learn little. With so few images, raise train.epochs, or fine-tune with --init."
+            )
         setting = Setting(run, stream, valid, evaluator, features, execution, ranks)
         task = _make_task(recipe, setting, run if last else parent.run if parent else None)
         remaining = range(last.manifest.step if last else 0, total)
