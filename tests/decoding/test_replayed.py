@@ -44,6 +44,6 @@ def test_replayed_steps_give_the_same_tokens_batch_after_batch(name, device, mon
         )
         expected = beam_search(llm, prefix, is_visual, 1, config)
         assert beam_search(decoder, prefix, is_visual, 1, config) == expected
-        lengths |= set(map(len, expected))
+        lengths |= {len(beams[0]) for beams in expected}
     assert 2 <= len(recordings) <= 4
     assert len(lengths) > 1
