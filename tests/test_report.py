@@ -45,7 +45,8 @@ def test_the_page_is_whole_quiet_and_keeps_captions_as_text(medvlfm, hostile, tr
     scored = json.loads(
         medvlfm("evaluate", run, "--data", shards, "--split=test", "--metrics=rouge1,bleu1", "--json").out
     )
-    assert not medvlfm("report", run, trained, "--out", tmp_path / "report.html").failed
+    other = shutil.copytree(trained, tmp_path / "other", ignore=shutil.ignore_patterns("evaluations"))
+    assert not medvlfm("report", run, other, "--out", tmp_path / "report.html").failed
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
         for width in (1400, 360):

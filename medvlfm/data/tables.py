@@ -14,7 +14,7 @@ from medvlfm.data.grids import Grid, grids, lines
 from medvlfm.errors import UserError, some_of
 
 # A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.
-_FORMULA = re.compile(r"'*\s*[=+\-@]")
+_FORMULA = re.compile(r"'*[=+\-@]")
 
 
 class NoHeader(UserError):

@@ -36,9 +36,9 @@ def _drop_credits(caption: str, _config: RetrievalConfig) -> str:
 def _shorten(caption: str, config: RetrievalConfig) -> str:
     if len(words := caption.split()) <= config.most_words:
         return caption
-    # One word more shows whether a sentence ends right at the limit.
-    ends = list(_SENTENCE_END.finditer(kept := " ".join(words[: config.most_words + 1])))
-    return kept[: ends[-1].start()] if ends else " ".join(words[: config.most_words])
+    kept = " ".join(words[: config.most_words])
+    ends = [end.start() for end in _SENTENCE_END.finditer(caption) if end.start() <= len(kept)]
+    return kept[: max(ends, default=len(kept))]
 
 
 # In the order in which they apply.
