@@ -63,7 +63,7 @@ class Evaluation:
             check_index(run, recipe, step := checkpoint.manifest.step, details=details)
         ranks.agree({"the data": split.content_sha256})
         trained_on = ranks.on_first(lambda: _trained_on(run, split, keep_trained))
-        # With neighbours at hand they cost next to nothing.
+        # With neighbours at hand they cost about a millisecond an image.
         details = details or (recipe.decode.neighbours > 0 and run.index_path(recipe, step).is_file())
         # The first rank's view counts, since training may be going on.
         key = digest([made_by(checkpoint, recipe, execution), details, split.content_sha256])[:12]

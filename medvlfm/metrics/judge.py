@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -16,6 +17,11 @@ from medvlfm.runtime.ranks import Ranks
 MOST_BACKGROUND_CAPTIONS = 10_000
 
 _PROTOCOL = PROTOCOLS[DEFAULT_PROTOCOL]
+
+
+@lru_cache(2**14)
+def _clean(caption: str) -> str:
+    return _PROTOCOL.clean([caption])[0]
 
 
 class Mix:
@@ -48,7 +54,8 @@ class Judge:
 
     def __call__(self, questions: Sequence[Question]) -> list[np.ndarray]:
         """[candidates, references] scores for each question."""
-        clean = _PROTOCOL.clean
-        cleaned = [Question(clean(q.candidates), clean(q.references), q.image) for q in questions]
+        cleaned = [
+            Question([*map(_clean, q.candidates)], [*map(_clean, q.references)], q.image) for q in questions
+        ]
         terms = [[weight * scores for scores in answer(cleaned)] for weight, answer in self._answers]
         return [np.sum(scores, 0) for scores in zip(*terms, strict=True)]

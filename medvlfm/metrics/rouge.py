@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
@@ -48,10 +49,12 @@ class Rouge(Scorer):
             )
 
     def judge(self, name: str, background: Sequence[str]) -> Answer:
+        weigh = lru_cache(2**14)(lambda text: dict.fromkeys(self._words([text])[0], 1.0))  # Neighbours recur.
+
         def f1(question: Question) -> np.ndarray:
             candidates, references = (
-                [dict.fromkeys(words, 1.0) for words in self._words(side)]
-                for side in (question.candidates, question.references)
+                list(map(weigh, question.candidates)),
+                list(map(weigh, question.references)),
             )
             lengths = np.add.outer(list(map(len, candidates)), list(map(len, references)))
             return 2 * overlap(candidates, references) / lengths.clip(min=1)
