@@ -7,7 +7,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from medvlfm.checkpoints.store import FORMAT_VERSION, Checkpoint, Manifest, RankFile, sha256_of
+from medvlfm.checkpoints.store import FORMAT_VERSION, MANIFEST_NAME, Checkpoint, Manifest, RankFile, sha256_of
 from medvlfm.errors import UserError
 
 HUB = "hf-hub:"
@@ -39,9 +39,9 @@ def download(model: str) -> Path:
     try:
         # First the manifest alone, so that another kind of model costs no large download.
         folder = Path(
-            snapshot_download(repository, revision=revision or None, allow_patterns=["manifest.json"])
+            snapshot_download(repository, revision=revision or None, allow_patterns=[MANIFEST_NAME])
         )
-        if (folder / "manifest.json").is_file():
+        if (folder / MANIFEST_NAME).is_file():
             patterns = ["*.json", "*.yaml", "*.safetensors", "*.txt"]
             return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
     except Exception as error:  # The hub's client reports through several libraries.

@@ -41,7 +41,7 @@ class Run:
         self.checkpoints = CheckpointStore(folder / "checkpoints")
         self.trained_images = TrainedImages(folder / "trained-images")
         self.validation_samples_path = folder / "validation-samples.json"
-        self.vocabulary_path = folder / "vocabulary.json"
+        self._vocabulary_path = folder / "vocabulary.json"
         self._sources_path = folder / "sources.json"
         self._data_path = folder / "data.sha256"
         self._ancestry_path = folder / "ancestry.json"
@@ -103,7 +103,7 @@ class Run:
         write_whole(self.recipe_path, dump_recipe(recipe))
 
     def record_vocabulary(self, vocabulary: Vocabulary) -> None:
-        write_whole(self.vocabulary_path, vocabulary.to_json())
+        write_whole(self._vocabulary_path, vocabulary.to_json())
 
     def index_path(self, recipe: AnyRecipe, step: int) -> Path:
         """Frozen towers give every checkpoint the same index."""
@@ -141,9 +141,9 @@ class Run:
 
     def read_vocabulary(self) -> Vocabulary:
         try:
-            return Vocabulary.from_json(self.vocabulary_path.read_text(encoding="utf-8"))
+            return Vocabulary.from_json(self._vocabulary_path.read_text(encoding="utf-8"))
         except (FileNotFoundError, ValueError, KeyError, TypeError):
-            raise UserError(f"{self.vocabulary_path} is missing or damaged. Copy the run again.") from None
+            raise UserError(f"{self._vocabulary_path} is missing or damaged. Copy the run again.") from None
 
 
 def find_checkpoint(model: str | Path) -> tuple[Run, Checkpoint]:

@@ -13,6 +13,7 @@ from pydicom import pixels, uid
 from pydicom.dataset import Dataset
 from pydicom.filereader import _read_file_meta_info, read_preamble
 
+from medvlfm.data.images import MOST_BYTES, check_pixels
 from medvlfm.errors import BadSample
 
 # pydicom quotes the values that it finds fault with.
@@ -22,18 +23,16 @@ for _name in list(logging.root.manager.loggerDict):
         logging.getLogger(_name).disabled = True
 warnings.filterwarnings("ignore", module=r"pydicom(\.|$)")
 
-MOST_INFLATED_BYTES = 512 * 2**20
 _PER_FRAME = ("PixelValueTransformationSequence", "FrameVOILUTSequence")
 
 
-def render(data: bytes, origin: str, most_pixels: int) -> np.ndarray:
+def render(data: bytes, origin: str) -> np.ndarray:
     """The middle frame, in grey or RGB."""
     try:
         dataset = _read(BytesIO(data), origin)
         if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
             raise BadSample(f"{origin} is DICOM without an image, or is cut short. Leave it out.")
-        if dataset.Rows * dataset.Columns > most_pixels:
-            raise BadSample(f"{origin} has more than {most_pixels:,} pixels. Save a smaller copy.")
+        check_pixels(dataset.Rows * dataset.Columns, origin)
         frame = int(dataset.get("NumberOfFrames") or 1) // 2
         values = pixels.pixel_array(dataset, index=frame)
         if dataset.PhotometricInterpretation == "PALETTE COLOR":
@@ -59,11 +58,11 @@ def _read(file: BinaryIO, origin: str, *, stop_before_pixels: bool = False) -> D
     read_preamble(file, force=True)
     if _read_file_meta_info(file).get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
         inflater, rest = zlib.decompressobj(-zlib.MAX_WBITS), file.read()
-        for _ in range(MOST_INFLATED_BYTES >> 20):
+        for _ in range(MOST_BYTES >> 20):
             inflater.decompress(rest, 2**20)
             rest = inflater.unconsumed_tail
         if rest and not inflater.eof:
-            raise BadSample(f"{origin} unpacks to more than 512 MiB. Save a smaller copy.")
+            raise BadSample(f"{origin} unpacks to more than {MOST_BYTES >> 20} MiB. Save a smaller copy.")
     file.seek(0)
     dataset = pydicom.dcmread(file, force=True, stop_before_pixels=stop_before_pixels)
     if "TransferSyntaxUID" not in dataset.file_meta:

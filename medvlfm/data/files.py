@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -135,7 +136,8 @@ class Tree:
     """A source's files. Archives stay open, and copies in `scratch` stay, until `resources` closes."""
 
     def __init__(self, source: Path, scratch: Path, resources: ExitStack) -> None:
-        self.source, self._scratch, self._resources = source, scratch, resources
+        self._scratch, self._resources = scratch, resources
+        self.on_disk = cache(self._on_disk)  # Layouts look at a table before they read it.
         self.files = list(files_below(source)) if source.is_dir() else self._members(source, "")
         # Only their images count, and an unpacked copy hides them.
         self.packed: list[File] = []
@@ -143,7 +145,7 @@ class Tree:
             if extension(file.name) == ".zip" and re.search("image|train|val|test", file.base.lower()):
                 self.packed += self._members(self.on_disk(file), f"{file.name[:-4]}/")
 
-    def on_disk(self, file: File) -> Path:
+    def _on_disk(self, file: File) -> Path:
         """Tables and inner archives cannot be read in place."""
         if file.member is None:
             return Path(str(file))

@@ -63,15 +63,14 @@ def decode_image(data: bytes, origin: str) -> tuple[Image.Image, str | None]:
     if is_dicom(data[:DICOM_OPENING]):
         from medvlfm.data.dicom import render
 
-        return from_array(render(data, origin, MOST_PIXELS), origin), None
+        return from_array(render(data, origin), origin), None
     try:
         with Image.open(BytesIO(data), formats=FORMATS) as image:
             check_pixels(image.width * image.height, origin)
             tiles = image.tile
             image.load()  # A truncated file passes `open` and `verify`.
-            return upright(_with_low_bytes(image, tiles, data)), None if _turn(
-                image
-            ) is not None else image.format
+            format_name = image.format if _turn(image) is None else None
+            return upright(_with_low_bytes(image, tiles, data)), format_name
     except BadSample:
         raise
     except Image.DecompressionBombError:

@@ -29,7 +29,7 @@ def encoded(image: Image.Image, format_name: str, **options: int) -> bytes:
 
 
 def _jpeg_markers(data: bytes) -> list[int]:
-    """Each 0xFF that is not stuffing, filling or a restart. A regular expression takes five times as long."""
+    """Each 0xFF that is not stuffing, filling or a restart. A regular expression is slower."""
     values = np.frombuffer(data, np.uint8)
     (places,) = (values[:-1] == 0xFF).nonzero()
     return places[_OPENS_SEGMENT[values[places + 1]]].tolist()

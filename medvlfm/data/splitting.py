@@ -24,25 +24,21 @@ def sort_into_splits(entries: list[Entry], holdout: float) -> dict[str, list[Ent
         if len(set(folders) - {None}) > 1 or set(folders) in ({"valid"}, {"test"}):
             for entry, folder in zip(usable, folders, strict=True):
                 entry.split = folder
-    if nameless := [entry for entry in usable if not entry.split]:
-        if len(nameless) < len(usable):
-            raise UserError(f"The split of {nameless[0].origin} is unclear. Move it to train, valid or test.")
-        _check_rows(usable)
+    nameless = [entry for entry in usable if not entry.split]
+    if 0 < len(nameless) < len(usable):
+        raise UserError(f"The split of {nameless[0].origin} is unclear. Move it to train, valid or test.")
+    _check_rows(usable)
+    if nameless:
         _make_splits([entry for entry in usable if not entry.problem], holdout)
     else:
-        _check_rows(usable)
         _note_shared_groups(usable)
     numbers: dict[str, str] = {}
     splits: dict[str, list[Entry]] = {"train": [], "valid": [], "test": []}
     for entry in entries:
         if entry.patient:
-            entry.patient = numbers.setdefault(_key(entry.patient), f"patient-{len(numbers) + 1}")
+            entry.patient = numbers.setdefault(entry.patient.casefold(), f"patient-{len(numbers) + 1}")
         splits.setdefault(entry.split or "train", []).append(entry)
     return splits
-
-
-def _key(name: str) -> str:
-    return name.casefold()
 
 
 def _check_rows(entries: list[Entry]) -> None:
@@ -124,7 +120,7 @@ def _groups(entries: list[Entry]) -> dict[str, list[Entry]]:
         return f"~{without_extension(entry.image.name) if isinstance(entry.image, File) else entry.id}"
 
     for entry in entries:
-        names = (f"{unit} {_key(value)}" for unit in UNITS if (value := getattr(entry, unit)))
+        names = (f"{unit} {value.casefold()}" for unit in UNITS if (value := getattr(entry, unit)))
         least, *others = sorted({root(name) for name in (own_name(entry), *names)})
         parents |= dict.fromkeys(others, least)
     groups = defaultdict(list)
@@ -152,6 +148,6 @@ def _note_shared_groups(entries: list[Entry]) -> None:
     places = defaultdict(set)
     for entry in entries:
         if entry.patient:
-            places[_key(entry.patient)].add(entry.split)
+            places[entry.patient.casefold()].add(entry.split)
     if shared := sum(len(splits) > 1 for splits in places.values()):
         say(f"Patients with images in two splits: {shared:,}. Scores on those will be too high.")

@@ -28,10 +28,6 @@ LEAST_BONUS_SHARE = 0.4
 WITHOUT_INDEX = "decode.neighbours=0 decode.agreement=rouge1"
 
 
-def uses_index(recipe: Recipe, details: bool) -> bool:
-    return details or recipe.decode.strategy == "consensus"
-
-
 def needs_index(recipe: Recipe) -> bool:
     """CIDEr takes its word weights from there."""
     weighs_words = any("cider" in term.lower() for term in recipe.decode.agreement)
@@ -60,7 +56,7 @@ class Generator:
         model, vocabulary, decode = self._model, self._vocabulary, self._recipe.decode
         features, votes = model.features(pixels), decode.strategy == "consensus"
         visual_tokens, neighbours = model.read_features(features), []
-        if decode.neighbours and uses_index(self._recipe, details) and (index := self._index()):
+        if decode.neighbours and (votes or details) and (index := self._index()):
             neighbours = index.search(model.descriptor(features), decode.neighbours)
         prompt = model.prompt(visual_tokens, vocabulary.opening(self._recipe.data.prompt))
         bonus = model.word_bonus(visual_tokens, decode, vocabulary.stop)

@@ -11,7 +11,7 @@ from medvlfm.data.layouts.entries import Entry, Source, split_in
 from medvlfm.data.layouts.matching import Matcher, orphans
 from medvlfm.errors import UserError, some_of
 
-# Parsed whole, it takes about five times this. COCO's own largest has 88 MiB.
+# It is parsed whole, which takes several times its size.
 MOST_JSON_BYTES = 256 * 2**20
 
 

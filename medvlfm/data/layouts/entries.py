@@ -35,7 +35,6 @@ class Entry:
     concepts: Sequence[str] = ()
     manual_concepts: Sequence[str] = ()
     article: str | None = None
-    # Empty if its table has the column, but not for this row.
     patient: str | None = None
     study: str | None = None
     problem: str | None = None
