@@ -1,11 +1,11 @@
 """Trains and scores every kind of captioner on one data set. The same command again continues."""
 
-import argparse
 import json
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +26,7 @@ from medvlfm.evaluation.pairs import Pairs
 from medvlfm.evaluation.scores import Scores
 from medvlfm.metrics.pairwise import PairwiseScorer, WeightedMetrics
 from medvlfm.metrics.scorer import PairwiseQuery
+from medvlfm.runs.exported import HUB
 from medvlfm.runs.run import Run
 from medvlfm.runs.trained_model import TrainedModel
 
@@ -57,6 +58,7 @@ RUNS = {
 
 
 class System(NamedTuple):
+    # A run's name, or a stock model on the hub.
     run: str | None
     # The system that it should improve on.
     baseline: str | None = None
@@ -79,7 +81,11 @@ SYSTEMS = {
 }
 
 
-def train(name: str, out: Path, ranks: int) -> None:
+def _filled(words: Sequence[str], out: Path) -> list[str]:
+    return [word.replace("{out}", str(out)) for word in words]
+
+
+def train(name: str, words: Sequence[str], out: Path, ranks: int) -> None:
     if Run(out / name).status() != "finished":
         launcher = [
             sys.executable,
@@ -88,7 +94,7 @@ def train(name: str, out: Path, ranks: int) -> None:
             "--standalone",
             f"--nproc-per-node={ranks}",
         ]
-        words = [word.replace("{out}", str(out)) for word in RUNS[name]]
+        words = _filled(words, out)
         subprocess.run(
             [*launcher, "-m", "medvlfm", "train", *words, f"--data={out}/shards", f"--out={out}/{name}"],
             check=False,
@@ -126,12 +132,14 @@ def confidence_gap(evaluation: SplitCaptions, scores: Scores) -> dict[str, Any] 
     }
 
 
-def measure(out: Path, split: Split, names: list[str]) -> dict[str, dict[str, Any]]:
+def measure(out: Path, split: Split, systems: Mapping[str, System]) -> dict[str, dict[str, Any]]:
     evaluator, scored, results = Evaluator(list(METRICS), Ranks(), "imageclef2024"), dict[str, Scores](), {}
-    for name in names:
-        run, baseline, overrides = SYSTEMS[name]
-        trained = TrainedModel.open_to_score(out / run, overrides, Ranks()) if run else None
-        evaluation = trained and SplitCaptions.of(str(trained.run.folder), trained, split, Ranks())
+    for name, (run, baseline, overrides) in systems.items():
+        evaluation = None
+        if run:
+            model = run if run.startswith(HUB) else str(out / run)
+            trained = TrainedModel.open_to_score(model, _filled(overrides, out), Ranks())
+            evaluation = SplitCaptions.of(model, trained, split, Ranks())
         pairs = evaluation.pairs if evaluation else constant_pairs(open_split(out / "shards", "train"), split)
         scores = scored[name] = evaluator.score(pairs)
         scores.check()
@@ -140,6 +148,7 @@ def measure(out: Path, split: Split, names: list[str]) -> dict[str, dict[str, An
         against = (baseline, scored[baseline]) if baseline and baseline in scored else None
         results[name] = replace(scores, against=against).summary() | {
             "confidence": evaluation and confidence_gap(evaluation, scores),
+            "captions": evaluation and str(evaluation.folder / "captions.csv"),
             "distinct": len(set(pairs.candidates)),
             "wording": count_wording(pairs)
             | {"cut": sum(caption.cut for caption in evaluation.captions.values()) if evaluation else 0},
@@ -193,26 +202,39 @@ def clocked(path: Path, name: str) -> Iterator[None]:
         )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
+def parser_for(prog: str, description: str | None, out: str, systems: Mapping[str, System]) -> ArgumentParser:
+    parser = ArgumentParser(prog=prog, description=description)
     parser.add_argument("--data", type=Path, default=Path("../shared/data/sample"))
-    parser.add_argument("--out", type=Path, default=Path("runs/quality"))
+    parser.add_argument("--out", type=Path, default=Path(out))
     parser.add_argument("--split", default="test", help="use valid to choose settings")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--only", nargs="+", choices=SYSTEMS, default=list(SYSTEMS), metavar="SYSTEM")
-    options = parser.parse_args()
+    parser.add_argument("--only", nargs="+", choices=systems, default=list(systems), metavar="SYSTEM")
+    return parser
+
+
+def train_and_score(
+    options: Namespace, runs: Mapping[str, Sequence[str]], systems: Mapping[str, System]
+) -> None:
+    """On the shards in `options.out`."""
     out, clock = options.out, options.out / "seconds.json"
-    if not (out / "shards" / SHARD_INDEX_NAME).is_file():
-        prepare(options.data, out / "shards")
-    wanted = {SYSTEMS[name].run for name in options.only}
-    for name in (name for name in RUNS if name in wanted or (name == "small" and "tuned" in wanted)):
+    chosen = {name: systems[name] for name in options.only}
+    wanted = {system.run for system in chosen.values()}
+    wanted |= {name for name in runs for run in runs.keys() & wanted if f"--init={{out}}/{name}" in runs[run]}
+    for name in (name for name in runs if name in wanted):
         with clocked(clock, name):
-            train(name, out, options.ranks)
+            train(name, runs[name], out, options.ranks)
     with clocked(clock, f"scoring {options.split}"):
-        results = measure(out, open_split(out / "shards", options.split), options.only)
+        results = measure(out, open_split(out / "shards", options.split), chosen)
     (out / f"{options.split}.json").write_text(json.dumps(results, indent=2))
     print("\n".join(tables(results)))
     print(f"It has taken {sum(json.loads(clock.read_bytes()).values()) / 60:.0f} minutes in all.")
+
+
+def main() -> None:
+    options = parser_for("python -m benchmarks.quality", __doc__, "runs/quality", SYSTEMS).parse_args()
+    if not (options.out / "shards" / SHARD_INDEX_NAME).is_file():
+        prepare(options.data, options.out / "shards")
+    train_and_score(options, RUNS, SYSTEMS)
 
 
 if __name__ == "__main__":

@@ -53,6 +53,7 @@ def pytest_runtest_setup(item):
 def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MEDVLFM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("MEDVLFM_FEATURE_CACHE", raising=False)
         yield
 
 

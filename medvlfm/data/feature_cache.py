@@ -1,4 +1,4 @@
-"""The frozen towers' output for each training and validation image, kept on disk while a run lasts."""
+"""The frozen towers' output for each image, kept on disk."""
 
 import shutil
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ class FeatureCache:
         if asked and missing > MAX_OF_FREE_SPACE * free:
             raise UserError(
                 f"data.cache_features needs {missing / GIB:.1f} GiB in {self.folder}, which has "
-                f"{free / GIB:.1f} free. Put --out on a larger disk, or set that key to false."
+                f"{free / GIB:.1f} free. Use a larger disk, or set that key to false."
             )
         return asked or missing <= UNASKED_OF_FREE_SPACE * free
 

@@ -88,7 +88,7 @@ def load_batch[I](
         indices=sound,
         samples=[found[index] for index in sound],
         image_rows=[[rows[view] for view in views[index]] for index in sound] or [[0]],
-        images=_as_pixels(arrays, resizer),
+        images=as_pixels(arrays, resizer),
         errors=errors,
         image_shapes=[shapes[places[view]] for view in used] or shapes,
         cached=list(map(torch.stack, zip(*(loaded[view].features for view in cached), strict=True))) or None,
@@ -97,7 +97,7 @@ def load_batch[I](
     )
 
 
-def _as_pixels(arrays: Sequence[np.ndarray], resizer: Resizer) -> Pixels:
+def as_pixels(arrays: Sequence[np.ndarray], resizer: Resizer) -> Pixels:
     if resizer.keeps_shape:
         return list(map(torch.tensor, arrays))
     return torch.from_numpy(np.array(arrays, np.uint8).reshape(-1, resizer.size, resizer.size, 3))

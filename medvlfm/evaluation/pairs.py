@@ -1,8 +1,9 @@
 """`Pairs`: each sample's candidate beside its references."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from medvlfm.config.schema import Recipe
 from medvlfm.data.labels import join_labels
 from medvlfm.data.sample import ANSWER_TYPE, Sample
 from medvlfm.ingest.groups import UnionFind
@@ -41,6 +42,12 @@ class Pairs:
             [sample.columns.get(ANSWER_TYPE, "") for sample in samples],
             noun=noun_for(samples),
         )
+
+    @classmethod
+    def of_model(cls, recipe: Recipe, samples: Sequence[Sample], outputs: Mapping[int, str]) -> Pairs:
+        """`outputs` has its captions or labels, by their places in `samples`."""
+        paired = cls.of_labels if recipe.predicts_labels else cls.of
+        return paired([samples[at] for at in outputs], list(outputs.values()))
 
     @classmethod
     def of_labels(cls, samples: Sequence[Sample], candidates: Sequence[str]) -> Pairs:

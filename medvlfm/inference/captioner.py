@@ -1,6 +1,6 @@
 """`Captioner`: a trained model, ready to caption. It is the Python API."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, cached_property
@@ -18,16 +18,16 @@ from medvlfm.config.tree import as_override
 from medvlfm.data.batch import Batch
 from medvlfm.data.loader import load_batch
 from medvlfm.data.sample import Sample
-from medvlfm.distributed.device import Execution, checked_device, explaining_oom, on_chosen_device
+from medvlfm.distributed.device import checked_device, explaining_oom, on_chosen_device
 from medvlfm.distributed.process_group import Ranks
 from medvlfm.distributed.sharded_llm import in_lockstep
 from medvlfm.errors import UserError
 from medvlfm.family import Family
-from medvlfm.inference.describing import describe_samples
 from medvlfm.inference.evidence import Evidence, WeighsWords
 from medvlfm.inference.image_inputs import Input, as_sample, is_single
 from medvlfm.inference.mbr import mbr_utility
 from medvlfm.inference.outputs import Caption, log_cut_captions
+from medvlfm.inference.tower_features import TowerFeatures, cache_within, describe_samples
 from medvlfm.inference.untuned_index import ensure_untuned_index
 from medvlfm.models.base import Model
 from medvlfm.models.text.vocabulary import Vocabulary
@@ -40,22 +40,22 @@ from medvlfm.utils.console import log
 
 # An estimate: ten seconds of compiling, for a gain of half a millisecond an image.
 IMAGES_WORTH_COMPILING = 20_000
+# Few of a batch's images are new to a cache, and the towers' last batch is filled up.
+STATIC_BATCH_OF_MISSES = 8
 
 
 class Captioner:
     def __init__(
         self,
         family: Family,
-        model: Model,
+        towers: TowerFeatures,
         vocabulary: Vocabulary | None,
         retrieval: Retrieval,
-        execution: Execution,
         ranks: Ranks,
         step: int,
-        add_features: Callable[[Batch], Batch] | None = None,
     ) -> None:
-        """`add_features` may know a batch's features without running the towers."""
-        self.resize, self._add_features = family.resizer(), add_features
+        model, execution = towers.model, towers.execution
+        self.resize, self._towers = family.resizer(), towers
         self.model, self.recipe, self.execution, self.step = model, family.recipe, execution, step
         self._predict = family.predictor(model, vocabulary, retrieval, execution, ranks)
         self.vocabulary, self.reads_prompts = vocabulary, family.reads_prompts(vocabulary)
@@ -82,8 +82,13 @@ class Captioner:
         return f"<Captioner: {parts}, step {self.step:,} ({self.execution})>"
 
     @classmethod
-    def from_trained(cls, trained: TrainedModel, ranks: Ranks, images: int = 0) -> Captioner:
-        """All ranks must call it. `images` is how many it will caption, if that is known."""
+    def from_trained(
+        cls, trained: TrainedModel, ranks: Ranks, images: int = 0, features_folder: Path | None = None
+    ) -> Captioner:
+        """All ranks must call it. `images` is how many it will caption, if that is known.
+
+        With a `features_folder`, frozen towers run once for an image.
+        """
         recipe, checkpoint, family = trained.recipe, trained.checkpoint, Family.of(trained.recipe)
         with ranks.sharing_errors():
             check_paths_given(recipe)
@@ -113,13 +118,23 @@ class Captioner:
             return RetrievalIndex.read(path).to(execution.device) if path.is_file() else None
 
         model, _ = family.load(vocabulary, execution, ranks, set_weights, training=False)
-        if trained.retrieved_splits:
-            ensure_untuned_index(trained, family, model.eval(), execution, ranks)
+        towers = TowerFeatures(model.eval(), execution)
+        if not model.feature_size or recipe.model.towers_train or recipe.data.cache_features is False:
+            features_folder = None
+        if features_folder and execution.on_gpu:
+            model.static_batch = min(STATIC_BATCH_OF_MISSES, execution.tower_batch)
         if execution.compile:
-            model.compile_frozen_towers(execution.tower_batch)
+            model.compile_frozen_towers(model.static_batch or execution.tower_batch)
+        if features_folder:
+            kept = cache_within(features_folder, family, model, execution)
+            images += family.index_size(sum(map(len, trained.retrieved_splits)))
+            has_room = kept.has_room(images * model.feature_size * execution.dtype.itemsize, asked=False)
+            towers = replace(towers, cache=kept if has_room else None, reproducible=True)
+        if trained.retrieved_splits:
+            ensure_untuned_index(trained, family, towers, ranks)
         with ranks.sharing_errors():
             retrieval = Retrieval(index, familiarity, trained.thresholds_path)
-            captioner = cls(family, model.eval(), vocabulary, retrieval, execution, ranks, trained.step)
+            captioner = cls(family, towers, vocabulary, retrieval, ranks, trained.step)
         return captioner
 
     @overload
@@ -160,7 +175,7 @@ class Captioner:
         return self.load_batch(self.as_read(samples), range(len(samples)))
 
     def load_batch(self, samples: Sequence[Sample], places: Sequence[int]) -> Batch:
-        with_keys = self._add_features is not None
+        with_keys = self._towers.cache is not None
         return load_batch(samples.__getitem__, places, self.recipe, self.resize, with_keys=with_keys)
 
     def as_read(self, samples: Sequence[Sample]) -> Sequence[Sample]:
@@ -183,7 +198,7 @@ class Captioner:
 
     def caption_batches(self, batches: Iterable[Batch], details: bool = False) -> list[Caption]:
         with self._running():
-            return self._predict(map(self._add_features, batches) if self._add_features else batches, details)
+            return self._predict(map(self._towers.added_to, batches), details)
 
     @cached_property
     def gives_details(self) -> bool:

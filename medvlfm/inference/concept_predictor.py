@@ -13,10 +13,10 @@ from medvlfm.data.label_vocabulary import LabelVocabulary
 from medvlfm.data.labels import join_labels
 from medvlfm.distributed.device import Execution
 from medvlfm.errors import UserError
-from medvlfm.inference.describing import describe_samples
 from medvlfm.inference.evidence import Evidence
 from medvlfm.inference.outputs import Caption
 from medvlfm.inference.thresholds import FittedRules, LabelScores, Rule
+from medvlfm.inference.tower_features import describe_samples
 from medvlfm.models.concept_detector import ConceptDetector
 from medvlfm.retrieval.familiarity import familiarities
 from medvlfm.retrieval.index import Retrieval, RetrievalIndex

@@ -9,36 +9,28 @@ from torch import Tensor
 
 from medvlfm.data.batch import Batch
 from medvlfm.data.sample import Sample
-from medvlfm.distributed.device import Execution, explaining_oom
+from medvlfm.distributed.device import explaining_oom
 from medvlfm.distributed.process_group import Ranks
 from medvlfm.errors import BadSample
 from medvlfm.inference.batches import load_rounds
-from medvlfm.models.base import Model
+from medvlfm.inference.tower_features import TowerFeatures
 
 # By place: a sample, and its descriptor.
 Described = dict[int, tuple[Sample, np.ndarray]]
 
 
-def describe_samples(model: Model, batch: Batch, execution: Execution) -> Tensor:
-    """From the batch's features, or else from its pixels on the host."""
-    return batch.per_sample(
-        model.descriptor(batch.features) if batch.features else model.describe(batch.images, execution)
-    )
-
-
 def described_batches(
     load: Callable[[Sequence[int]], Batch],
     total: int,
-    describe: Callable[[Batch], Tensor],
-    execution: Execution,
+    towers: TowerFeatures,
     ranks: Ranks,
     label: str,
 ) -> Iterator[tuple[Batch, Tensor]]:
     """This rank's, without the bad samples. `ranks.check_stop` must follow."""
-    for batch in chain.from_iterable(load_rounds(load, total, execution, ranks, label)):
+    for batch in chain.from_iterable(load_rounds(load, total, towers.execution, ranks, label)):
         if batch.samples:
             with torch.no_grad(), explaining_oom("runtime.caption_batch"):
-                descriptors = describe(batch)
+                descriptors = towers.describe(batch)
             yield batch, descriptors
 
 

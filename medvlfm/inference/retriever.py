@@ -9,9 +9,9 @@ from medvlfm.config.kde import KdeRecipe
 from medvlfm.data.batch import Batch
 from medvlfm.distributed.device import Execution
 from medvlfm.distributed.process_group import Ranks
-from medvlfm.inference.describing import describe_samples
 from medvlfm.inference.mbr import MbrProblem, MbrSelector
 from medvlfm.inference.outputs import Caption
+from medvlfm.inference.tower_features import describe_samples
 from medvlfm.models.classifier import Classifier
 from medvlfm.retrieval.familiarity import familiarities
 from medvlfm.retrieval.filters import filtered_and_cut

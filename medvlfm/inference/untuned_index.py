@@ -5,19 +5,16 @@ from functools import partial
 from medvlfm.config.caption import NO_QUESTIONS
 from medvlfm.data.dataset import TrainDataset
 from medvlfm.data.loader import load_batch
-from medvlfm.distributed.device import Execution
 from medvlfm.distributed.process_group import Ranks
 from medvlfm.errors import UserError
 from medvlfm.family import Family
-from medvlfm.inference.describing import by_place, describe_samples, described_batches, in_order
-from medvlfm.models.base import Model
+from medvlfm.inference.describing import by_place, described_batches, in_order
+from medvlfm.inference.tower_features import TowerFeatures
 from medvlfm.runs.trained_model import TrainedModel
 from medvlfm.utils.seeds import evenly_spaced
 
 
-def ensure_untuned_index(
-    trained: TrainedModel, family: Family, model: Model, execution: Execution, ranks: Ranks
-) -> None:
+def ensure_untuned_index(trained: TrainedModel, family: Family, towers: TowerFeatures, ranks: Ranks) -> None:
     """All ranks must call it. Each machine may have a cache of its own."""
     if all(ranks.all_gather(trained.index_path.is_file())):
         return
@@ -26,9 +23,14 @@ def ensure_untuned_index(
     with ranks.sharing_errors():
         if dataset.has_questions:
             raise UserError(NO_QUESTIONS)
-    load = partial(load_batch, lambda at: dataset[numbers[at]], recipe=family.recipe, resize=family.resizer())
-    describe = partial(describe_samples, model, execution=execution)
-    own = by_place(described_batches(load, len(numbers), describe, execution, ranks, "Indexing"))
+    load = partial(
+        load_batch,
+        lambda at: dataset[numbers[at]],
+        recipe=family.recipe,
+        resize=family.resizer(),
+        cache=towers.cache,
+    )
+    own = by_place(described_batches(load, len(numbers), towers, ranks, "Indexing"))
     ranks.check_stop()
     shares = ranks.all_gather(own)
     with ranks.sharing_errors():

@@ -21,6 +21,7 @@ from medvlfm.utils.locks import LOCK_NAME, exclusive_lock
 RETRIEVAL_INDEX_NAME = "index.safetensors"
 FAMILIARITY_NAME = "familiarity.safetensors"
 THRESHOLDS_NAME = "thresholds.json"
+FEATURES_NAME = "cached-features"
 
 Status = Literal["running", "stopped", "failed", "finished"]
 
@@ -36,7 +37,7 @@ class Run:
         self.tensorboard_path = folder / "tensorboard"
         self.trackers_path = folder / "trackers"
         self.evaluations_path = folder / "evaluations"
-        self.features_path = folder / "cached-features"
+        self.features_path = folder / FEATURES_NAME
         self.neighbours_path = folder / "neighbours.npy"
         self.status_path = folder / "status.json"
         self.stop_paths = folder / "stop", folder / "STOP"

@@ -19,7 +19,7 @@ def ensure_index(task: Task, step: int) -> None:
         return
     is_unseen = step < context.sampler.steps_per_epoch
     load = partial(task.load_uncropped, lambda at: dataset[numbers[at]], with_hashes=is_unseen)
-    own = by_place(described_batches(load, len(numbers), task.describe, context.execution, ranks, "Indexing"))
+    own = by_place(described_batches(load, len(numbers), task.towers, ranks, "Indexing"))
     if is_unseen:  # The index knows images that training has not reached.
         context.run.trained_images.add((sample for sample, _ in own.values()), ranks.rank)
     ranks.check_stop()

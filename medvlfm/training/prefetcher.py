@@ -13,10 +13,13 @@ from medvlfm.errors import UserError
 from medvlfm.training.tasks.base import Task
 
 
-def load_steps(loader: TrainLoader, task: Task, steps: range) -> Iterator[list[Batch]]:
-    """Call it before the model loads: a worker forked later would keep copies of all that then changes."""
+def load_steps(task: Task, steps: range) -> Iterator[list[Batch]]:
+    """If it can be, before the model loads: a worker forked later keeps copies of all that then changes."""
+    context = task.context
+    with context.ranks.sharing_errors():
+        loader = TrainLoader(context.sampler, task.recipe, context.feature_cache, task.family.resizer())
     return prefetch(
-        lambda step: list(map(task.collate, loader.load_step(step))), steps, task.context.execution.workers
+        lambda step: list(map(task.collate, loader.load_step(step))), steps, context.execution.workers
     )
 
 

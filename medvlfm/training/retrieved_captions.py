@@ -56,7 +56,7 @@ def _write_neighbours(task: Task, index: RetrievalIndex, count: int) -> None:
                 identities.append(None)
         return batch._replace(targets=identities)
 
-    batches = described_batches(load, len(dataset), task.describe, context.execution, ranks, "Retrieving")
+    batches = described_batches(load, len(dataset), task.towers, ranks, "Retrieving")
     own = [(batch.indices, batch.samples, batch.targets, vectors.cpu()) for batch, vectors in batches]
     ranks.check_stop()
     shares = ranks.all_gather([each for _, _, identities, _ in own for each in identities if each])

@@ -12,7 +12,6 @@ from medvlfm.config.load import check_paths_given
 from medvlfm.config.schema import Recipe
 from medvlfm.data.dataset import TrainDataset
 from medvlfm.data.feature_cache import FeatureCache
-from medvlfm.data.loader import TrainLoader
 from medvlfm.data.sample_sizes import SampleSizes
 from medvlfm.data.sampler import TrainSampler
 from medvlfm.data.shards.shard_set import describe_splits, open_shards
@@ -23,6 +22,7 @@ from medvlfm.distributed.process_group import TIMEOUT, Ranks
 from medvlfm.distributed.zero3 import Zero3Engine
 from medvlfm.errors import Stopped, UserError
 from medvlfm.family import Family
+from medvlfm.inference.tower_features import cache_within, lasting_cache_folder
 from medvlfm.models.base import Model
 from medvlfm.planning.checks.fast_paths import without_failing_paths
 from medvlfm.planning.placement import plan_placement
@@ -30,7 +30,7 @@ from medvlfm.runs.checkpoint import Checkpoint
 from medvlfm.runs.manifest import TrainState
 from medvlfm.runs.run import Run
 from medvlfm.runs.saver import AsyncSaver
-from medvlfm.training.caching import as_begun, cache_with_room, wants_cache
+from medvlfm.training.caching import as_begun, if_room, wants_cache
 from medvlfm.training.context import TrainContext
 from medvlfm.training.data_defaults import log_images_left_out, with_data_defaults
 from medvlfm.training.faults.supervision import job_folder, supervised, write_status
@@ -83,9 +83,11 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
     with ranks.sharing_errors():
         sampler = TrainSampler(dataset, recipe, execution.micro_batch, ranks.rank, ranks.world_size)
     caches = wants_cache(family, sampler, execution)
-    features = (
-        ranks.on_main(lambda: cache_with_room(family, sampler, valid, run, execution)) if caches else None
-    )
+    lasting = lasting_cache_folder() if caches else None
+    ranks.check_same({"the use of MEDVLFM_FEATURE_CACHE": lasting is not None})
+    own_cache, features = FeatureCache(run.features_path, execution.dtype), None
+    if caches and not lasting:  # The main rank decides for all.
+        features = ranks.on_main(lambda: if_room(own_cache, family, sampler, valid, execution))
     total = total_steps(recipe.train, sampler.steps_per_epoch)
     if recipe.runtime.compile is None and total < STEPS_WORTH_COMPILING:
         execution = replace(execution, compile=False)
@@ -104,7 +106,7 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
             log(f"{out} has already finished its {count_of(total, 'steps')}.")
             return
         remaining = range(last.manifest.step if last else 0, total)
-        check_before_training(family, execution, run, len(remaining), ranks, cached=bool(features))
+        check_before_training(family, execution, run, len(remaining), ranks, cached=bool(features or lasting))
         execution = without_failing_paths(execution, recipe, ranks)
         log(f"ZeRO-3 on {ranks.world_size} × {execution}, micro-batches of {execution.micro_batch}.")
         if total <= recipe.train.warmup_steps and not recipe.train.max_steps:
@@ -119,12 +121,11 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
         origin = run if last else parent.run if parent else None
         with ranks.sharing_errors():
             family.fetch(new_run=origin is None)
-            loader = TrainLoader(sampler, recipe, features, family.resizer())
         task = family.task(
             TrainContext(run, sampler, valid, evaluator, features, execution, ranks, caches), origin
         )
-        # It takes the towers to find the captions that a prompt quotes.
-        steps = None if recipe.data.captions_in_prompt else load_steps(loader, task, remaining)
+        # It takes the towers to find the captions that a prompt quotes, and their place in a lasting cache.
+        steps = None if recipe.data.captions_in_prompt or lasting else load_steps(task, remaining)
         frozen = _load_model(task, last or parent)
         state = (
             TrainState(**dict(last.manifest))
@@ -154,15 +155,20 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
         )
         try:
             with supervised(run, job_dir, recipe.runtime, state, total, ranks) as stop:
-                if steps is None:
+                if lasting:
+                    with ranks.sharing_errors():
+                        cache = cache_within(lasting, family, task.model, execution)
+                        kept = if_room(cache, family, sampler, valid, execution)
+                    task.context = replace(task.context, feature_cache=kept)
+                if recipe.data.captions_in_prompt:
                     task.retrieved_captions = TrainingNeighbours(task).captions
-                    steps = load_steps(loader, task, remaining)
+                steps = steps or load_steps(task, remaining)
                 TrainLoop(task, DevicePrefetcher(steps, task), engine, saver, stop, logs, state).run()
         except Stopped as reason:
             log(f"Stopped after step {state.step:,} of {total:,} ({reason}). The same command continues.")
         else:
             if ranks.is_main:  # An earlier job may have had room for one.
-                FeatureCache(run.features_path, execution.dtype).delete()
+                own_cache.delete()
             best = state.best
             verdict = f" The best is step {best.step:,}, with {best.metric} {best.score:.4f}." if best else ""
             log(f"Finished {count_of(total, 'steps')} in {out}.{verdict}")

@@ -53,15 +53,15 @@ def validate(task: Task, step: int, skip: Callable[[BadSamples], None]) -> Valid
     samples, bad_samples = valid.read_all(ranks)
     trained_on, retrieval = ranks.on_main(lambda: _trained_on(task, samples)), _retrieval(task, step)
     task.calibrate([sample for sample in samples if sample.key not in trained_on] or samples, retrieval)
-    captioner = partial(_captioner, task, step, retrieval)
+    # Each one is dropped after its pass, and its KV cache with it.
+    captioner = partial(Captioner, task.family, task.towers, task.vocabulary, retrieval, ranks, step)
     captions, errors = caption_samples(captioner(), samples, ranks)
     bad_samples |= {samples[at].key: why for at, why in errors.items()}
     check_any_sound(captions, bad_samples, valid.name)
     skip(bad_samples)
     if not (counted := [at for at in captions if samples[at].key not in trained_on]):
         return None
-    paired = Pairs.of_labels if task.recipe.predicts_labels else Pairs.of
-    pairs = paired([samples[at] for at in counted], [captions[at].text for at in counted])
+    pairs = Pairs.of_model(task.recipe, samples, {at: captions[at].text for at in counted})
     pairs = with_control(pairs, lambda swapped: caption_samples(captioner(), swapped, ranks)[0])
     scores, deciding = evaluator.score(pairs), evaluator.label(task.recipe.train.select_by)
     if deciding in scores.meaningless:
@@ -83,14 +83,6 @@ def _retrieval(task: Task, step: int) -> Retrieval:
         with context.ranks.sharing_errors():
             index = RetrievalIndex.read(context.run.index_path(task.recipe, step)).to(execution.device)
     return Retrieval(lambda: index, thresholds_path=context.run.checkpoints.path(step) / THRESHOLDS_NAME)
-
-
-def _captioner(task: Task, step: int, retrieval: Retrieval) -> Captioner:
-    context, execution = task.context, task.context.execution
-    cached = task.add_features if context.wants_cache else None
-    return Captioner(
-        task.family, task.model, task.vocabulary, retrieval, execution, context.ranks, step, cached
-    )
 
 
 def _trained_on(task: Task, samples: Sequence[Sample]) -> set[str]:

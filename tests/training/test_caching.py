@@ -1,10 +1,12 @@
-"""Features that are cached unasked."""
+"""Features that are cached unasked, and in a folder that outlasts the jobs."""
 
+import json
 import shutil
 from collections import namedtuple
 
 import pytest
 
+from medvlfm.data.shards.shard_set import open_split
 from medvlfm.distributed.process_group import Ranks
 from medvlfm.models.vision import Tower
 from medvlfm.runs.run import Run
@@ -14,6 +16,7 @@ from tests.training.jobs import EVERY_CHECKPOINT, assert_same_run, copy_until, l
 
 UNCROPPED = ["data.crop_area=[1,1]", *EVERY_CHECKPOINT]
 TRAIN, VALID = 13, 2
+PROBE = 1
 
 
 @pytest.fixture
@@ -54,3 +57,49 @@ def test_a_run_that_began_without_a_cache_resumes_without_one(shards, tmp_path):
 def test_a_random_crop_is_kept(shards, tmp_path, encoded):
     train(tiny_recipe("data.valid_split=null", "train.index_images=0"), shards, tmp_path, Ranks())
     assert sum(encoded) == 2 * TRAIN
+
+
+def test_a_lasting_cache_serves_later_jobs_and_changes_no_bit(
+    shards, tmp_path, encoded, monkeypatch, medvlfm
+):
+    train(tiny_recipe(*UNCROPPED), shards, tmp_path / "alone", Ranks())
+    monkeypatch.setenv("MEDVLFM_FEATURE_CACHE", str(tmp_path / "features"))
+    for name, images in {"first": TRAIN + VALID, "second": 0}.items():
+        encoded.clear()
+        train(tiny_recipe(*UNCROPPED), shards, tmp_path / name, Ranks())
+        assert sum(encoded) == PROBE + images
+        assert_same_run(tmp_path / name, tmp_path / "alone")
+    encoded.clear()
+    scoring = ["--data", shards, "--split", "valid", "--metrics", "rouge1"]
+    assert not medvlfm("evaluate", tmp_path / "second", *scoring).failed
+    assert sum(encoded) == PROBE
+    assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "features").glob("*/*/*"))
+
+
+@pytest.mark.parametrize("other", ["seed=7", "model.towers.0.layer=-2", "model.towers.0.mean=[0.1,0.2,0.3]"])
+def test_other_towers_never_get_a_lasting_caches_features(shards, tmp_path, monkeypatch, other):
+    """The seed decides these towers' weights."""
+    keys = [*UNCROPPED, "data.valid_split=null", "model.towers.0.layer=-1"]
+    train(tiny_recipe(*keys, other), shards, tmp_path / "alone", Ranks())
+    monkeypatch.setenv("MEDVLFM_FEATURE_CACHE", str(tmp_path / "features"))
+    train(tiny_recipe(*keys), shards, tmp_path / "first", Ranks())
+    train(tiny_recipe(*keys, other), shards, tmp_path / "other", Ranks())
+    assert len(list((tmp_path / "features").iterdir())) == 2
+    assert_same_run(tmp_path / "other", tmp_path / "alone")
+
+
+def test_questions_and_their_control_bring_an_image_to_the_tower_once(studies, tmp_path, encoded, medvlfm):
+    split, answers, counts = open_split(studies, "test"), [], []
+    for key in ("null", "false"):
+        folder = tmp_path / key
+        train(tiny_recipe("data.valid_split=null", f"data.cache_features={key}"), studies, folder, Ranks())
+        encoded.clear()
+        scoring = ["--data", studies, "--split", "test", "--metrics", "rouge1", "--json"]
+        scores = json.loads(medvlfm("evaluate", folder, *scoring, "runtime.caption_batch=2").out)
+        (made,) = Run(folder).evaluations_path.iterdir()
+        assert not (made / "cached-features").exists()
+        answers.append(((made / "captions.csv").read_text(), scores["other_images"]))
+        counts.append(sum(encoded))
+    assert answers[0] == answers[1]
+    assert counts[0] == PROBE + len({image for at in range(len(split)) for image in split[at].images})
+    assert counts[1] > counts[0]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,8 +25,9 @@ from medvlfm.inference.captioner import Captioner, check_index
 from medvlfm.inference.journal import Journal, locked_journal
 from medvlfm.inference.outputs import Caption, as_table
 from medvlfm.inference.predict import caption_samples, made_by
+from medvlfm.inference.tower_features import lasting_cache_folder
 from medvlfm.runs.records import shareable
-from medvlfm.runs.run import Run
+from medvlfm.runs.run import FEATURES_NAME, Run
 from medvlfm.runs.trained_images import UNKNOWN
 from medvlfm.runs.trained_model import TrainedModel
 from medvlfm.utils.atomic import atomic_write
@@ -90,10 +92,9 @@ class SplitCaptions:
                 log(f"Skipping a bad sample. {why}")
 
             counted = [at for at in captions if keep_trained or samples[at].key not in leaks.keys]
-            paired = Pairs.of_labels if labels else Pairs.of
-            pairs = paired([samples[at] for at in counted], [captions[at].text for at in counted])
+            pairs = Pairs.of_model(recipe, samples, {at: captions[at].text for at in counted})
             pairs = with_control(pairs, captioning.run_control)
-        captioning.free()
+            captioning.free()
         by_id = {samples[at].id: caption for at, caption in captions.items()}
         has_record = run.trained_images.folder.is_dir()
         context = {
@@ -124,6 +125,7 @@ class _Captioning:
     def __init__(self, name: str, trained: TrainedModel, folder: Path, ranks: Ranks) -> None:
         self._name, self._trained, self._folder, self._ranks = name, trained, folder, ranks
         self._captioner: Captioner | None = None
+        self._own_features = folder / FEATURES_NAME
 
     def run(self, samples: list[Sample], details: bool) -> tuple[dict[int, Caption], dict[int, str]]:
         return self._run(samples, [str(sample.number) for sample in samples], noun_for(samples), details)
@@ -136,6 +138,8 @@ class _Captioning:
     def free(self) -> None:
         self._captioner = None
         free_gpu_memory()
+        if self._ranks.local_rank == 0:
+            shutil.rmtree(self._own_features, ignore_errors=True)
 
     def _run(
         self, samples: list[Sample], keys: list[str], noun: str, details: bool
@@ -146,7 +150,12 @@ class _Captioning:
             log(f"{len(known):,} of {size:,} captions are already in {self._folder}.")
         if len(known) == size:
             return known, {}
-        self._captioner = captioner = self._captioner or Captioner.from_trained(trained, ranks, size)
+        # Questions share their images, and the control reads them again.
+        recur = len({sample.prompt for sample in samples}) > 1
+        features = lasting_cache_folder() or (self._own_features if recur else None)
+        self._captioner = captioner = self._captioner or Captioner.from_trained(
+            trained, ranks, size, features
+        )
         inputs = count_of(size, noun)
         log(f"Evaluating step {trained.step} of {self._name} on {inputs} ({captioner.execution}).")
         return caption_samples(captioner, samples, ranks, details=details, known=known, on_batch=journal.add)

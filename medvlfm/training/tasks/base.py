@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 
 from medvlfm.data.batch import Batch
@@ -13,10 +12,9 @@ from medvlfm.data.sample import Sample
 from medvlfm.distributed.device import to_device
 from medvlfm.distributed.flat_params import ParameterGroup
 from medvlfm.family import Family
-from medvlfm.inference.describing import describe_samples
 from medvlfm.inference.outputs import Caption
+from medvlfm.inference.tower_features import TowerFeatures
 from medvlfm.models.base import Model
-from medvlfm.models.vision import Pixels
 from medvlfm.retrieval.index import Retrieval
 from medvlfm.training.context import TrainContext
 
@@ -69,61 +67,23 @@ class Task(ABC):
             groups.append(ParameterGroup(part, biases_and_norms, scales.get(part, 1.0), 0.0))
         return [group for group in groups if group.weights]
 
+    @property
+    def towers(self) -> TowerFeatures:
+        context = self.context
+        return TowerFeatures(self.model, context.execution, context.feature_cache, context.wants_cache)
+
     def ahead_of_step(self, batch: Batch) -> Batch:
         """All of a batch's work on the GPU that does not depend on the trained weights."""
         batch = to_device(batch, self.context.execution.device)
         if len(batch.images) and not self.recipe.model.towers_train:
-            return self._with_features(batch)
+            return self.towers.encoded(batch)
         return batch
 
     def features(self, batch: Batch) -> list[Tensor]:
-        """Each tower's, with a row for each of the batch's distinct images."""
-        if batch.cached and not len(batch.images):
-            return batch.cached
-        batch = batch if batch.features else self._with_features(batch)
-        features = batch.features or []
-        if self.context.feature_cache and any(keys := batch.cache_keys or ()):
-            self.context.feature_cache.write(keys, features, [image.shape for image in batch.images])
-        if not batch.cached:
-            return features
-        return [torch.cat(parts)[batch.places] for parts in zip(batch.cached, features, strict=True)]
+        return self.towers.of(batch)
 
     def load_uncropped(
         self, read: Callable[[int], Sample], places: Sequence[int], *, with_hashes: bool = False
     ) -> Batch:
         cache, resize = self.context.feature_cache, self.family.resizer()
         return load_batch(read, places, self.recipe, resize, cache=cache, with_hashes=with_hashes)
-
-    def describe(self, batch: Batch) -> Tensor:
-        """Each sample's descriptor, for a batch on the host."""
-        batch = self.add_features(batch) if self.context.wants_cache else batch
-        return describe_samples(self.model, batch, self.context.execution)
-
-    def add_features(self, batch: Batch) -> Batch:
-        """To a validation's batch, which keeps its pixels on the host."""
-        return batch._replace(features=self.features(to_device(batch, self.context.execution.device)))
-
-    def _with_features(self, batch: Batch) -> Batch:
-        """The loader runs ahead, so the cache may have gained some of its images. Those lose their keys."""
-        cache, keys, images = self.context.feature_cache, batch.cache_keys or [], batch.images
-        found = [cache.read(key) for key in keys if key] if cache else []
-        if not any(found):
-            return batch._replace(features=self._encode(images))
-        rows = {
-            row: to_device(hit.features, self.context.execution.device)
-            for row, hit in enumerate(found)
-            if hit
-        }
-        keys = [None if row in rows else key for row, key in enumerate(keys)]
-        if missing := [row for row, key in enumerate(keys) if key]:
-            pixels = [images[row] for row in missing]
-            fresh = self._encode(torch.stack(pixels) if isinstance(images, Tensor) else pixels)
-            rows |= {row: [tower[at] for tower in fresh] for at, row in enumerate(missing)}
-        towers = zip(*(rows[row] for row in range(len(keys))), strict=True)
-        return batch._replace(features=list(map(torch.stack, towers)), cache_keys=keys)
-
-    def _encode(self, pixels: Pixels) -> list[Tensor]:
-        # Which images miss the cache depends on the loader's timing, and on the disk's room.
-        if self.context.wants_cache:
-            return self.model.reproducible_features(pixels)
-        return self.model.features(pixels)

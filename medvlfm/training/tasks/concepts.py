@@ -70,7 +70,7 @@ class ConceptTask(Task):
         context, vocabulary, path = self.context, self.vocabulary, retrieval.thresholds_path
         ranks, load = context.ranks, partial(self.load_uncropped, samples.__getitem__)
         score = LabelScorer(self.model, vocabulary, retrieval.read_index(), self.recipe.decode.neighbours)
-        batches = described_batches(load, len(samples), self.describe, context.execution, ranks, "Thresholds")
+        batches = described_batches(load, len(samples), self.towers, ranks, "Thresholds")
         with torch.no_grad():
             own = [(batch.indices, score(descriptors)) for batch, descriptors in batches]
         ranks.check_stop()
