@@ -58,8 +58,7 @@ def _adapt(adapter: Any, queries: int, _block: nn.Module, _inputs: Any, hidden: 
 def caption_tokens(vocabulary: Vocabulary, recipe: VlmRecipe, caption: str) -> list[int]:
     """With the tokens before it, and EOS."""
     template = Template(vocabulary, recipe.data, recipe.model.qformer.queries)
-    prefix, target, *_ = template.sequence(template.prefix([]), caption)
-    return [*prefix, *target]
+    return [*(prefix := template.prefix([])), *template.cut_target(caption, len(prefix))]
 
 
 class StockCaptioner(nn.Module):

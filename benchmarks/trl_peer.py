@@ -28,6 +28,9 @@ from medvlfm.models.text.chat import Chat
 from medvlfm.training.schedule import learning_rate, total_steps
 from medvlfm.utils.modules import repeated_blocks
 
+# On a GPU, few lengths mean few plans of cuDNN.
+PADDING_MULTIPLE = 32
+
 
 def _example(sample: Sample, chat: Chat, recipe: PretrainedRecipe) -> dict[str, Any]:
     """As text, because TRL would also score the line break that follows a turn's stop token."""
@@ -40,7 +43,7 @@ def _example(sample: Sample, chat: Chat, recipe: PretrainedRecipe) -> dict[str, 
     }
 
 
-def _with_our_lora(network: Any, recipe: PretrainedRecipe) -> Any:
+def with_our_lora(network: Any, recipe: PretrainedRecipe) -> Any:
     with torch.device("meta"):
         shapes = AutoModelForImageTextToText.from_config(network.config)
     torch.manual_seed(recipe.seed)
@@ -69,7 +72,7 @@ def train_with_trl(
     examples = datasets.Dataset.from_list([_example(sample, source.chat, recipe) for sample in samples])
     network = source.network(execution.dtype).to(execution.device)
     blocks = [*repeated_blocks(network.get_decoder()), *repeated_blocks(network.get_encoder("image"))]
-    model = _with_our_lora(network, recipe)
+    model = with_our_lora(network, recipe)
     for block in blocks if "COMPILED_PEER" in os.environ else ():
         block.compile(dynamic=True)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
@@ -93,8 +96,7 @@ def train_with_trl(
         train_sampling_strategy="sequential",
         max_grad_norm=settings.clip_norm,
         max_length=None,
-        # On a GPU, few lengths mean few plans of cuDNN.
-        pad_to_multiple_of=32 if execution.on_gpu else None,
+        pad_to_multiple_of=PADDING_MULTIPLE if execution.on_gpu else None,
         gradient_checkpointing=False,
         bf16=execution.dtype == torch.bfloat16,
         use_cpu=not execution.on_gpu,

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.cost import tables
 from benchmarks.cost.parts import derive_machine, trace_parts
-from benchmarks.cost.workload import Workload
+from benchmarks.cost.workload import PclmedWorkload
 
 
 def _cell(value: object) -> str:
@@ -26,22 +26,28 @@ def _print(found: dict[str, tables.Table]) -> dict[str, tables.Table]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cost", description=__doc__)
     parser.add_argument("--only-peer", action="store_true", help="check the model, and estimate nothing else")
+    parser.add_argument("--medgemma", action="store_true", help="estimate LoRA on it against TRL instead")
     parser.add_argument("--out", type=Path, help="also write the tables to this JSON file")
     options = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        workload = Workload(Path(scratch))
+        workload = PclmedWorkload(Path(scratch))
         machine, derived = derive_machine(traces := trace_parts(workload))
-        peer = tables.Peer(workload, machine)
-        found = _print(
-            {
-                "Constants from the parts": tables.derived_constants(machine),
-                "Parts timed alone": tables.parts(traces, machine, derived),
-                "The peer's times": peer.predictions(),
-                "The peer's peak memory": peer.memory(),
-            }
-        )
-        if not options.only_peer:
-            found |= _print(tables.own_work(workload, machine, peer))
+        if options.medgemma:
+            from benchmarks.cost.medgemma import estimates  # Only it needs TRL and PEFT.
+
+            found = _print(estimates(Path(scratch, "medgemma"), machine))
+        else:
+            peer = tables.Peer(workload, machine)
+            found = _print(
+                {
+                    "Constants from the parts": tables.derived_constants(machine),
+                    "Parts timed alone": tables.parts(traces, machine, derived),
+                    "The peer's times": peer.predictions(),
+                    "The peer's peak memory": peer.memory(),
+                }
+            )
+            if not options.only_peer:
+                found |= _print(tables.own_work(workload, machine, peer))
     if options.out:
         options.out.parent.mkdir(parents=True, exist_ok=True)
         options.out.write_text(json.dumps(found, indent=2))

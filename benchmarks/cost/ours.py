@@ -22,11 +22,10 @@ from medvlfm.data.sample import Sample
 from medvlfm.distributed.deepspeed_config import read_deepspeed_config
 from medvlfm.distributed.process_group import Ranks
 from medvlfm.distributed.zero3 import Zero3Engine
-from medvlfm.families.vlm import VlmFamily
-from medvlfm.family import Family
 from medvlfm.inference.generator import CaptionGenerator
 from medvlfm.inference.search.stopping_criteria import search_config
 from medvlfm.models.caption_model import CaptionModel
+from medvlfm.models.vlm import VisionLanguageModel
 from medvlfm.planning.placement import make_plan
 from medvlfm.retrieval.index import Retrieval
 from medvlfm.training import trainer
@@ -36,7 +35,8 @@ from medvlfm.training.tasks.caption import CaptionTask
 
 def _watch(model: CaptionModel, tracer: Tracer) -> None:
     hold_weights(tracer, model)
-    name_parts(tracer, {"Q-Former": [model.fusion, model.connector], "LLM": [model.llm.network]})
+    connector = [model.fusion, model.connector] if isinstance(model, VisionLanguageModel) else []
+    name_parts(tracer, {"Q-Former": connector, "LLM": [model.llm.network]})
     model.features = tracer.scoped(model.features, "towers")  # type: ignore[method-assign]
 
 
@@ -53,7 +53,7 @@ def _task(workload: Workload, overrides: Sequence[str]) -> CaptionTask:
     context: Any = SimpleNamespace(
         run=origin, sampler=sampler, feature_cache=None, wants_cache=False, execution=H100, ranks=Ranks()
     )
-    task = CaptionTask(VlmFamily(recipe), context, origin)
+    task = CaptionTask(workload.family(overrides), context, origin)
     with META, patch.object(family, "frozen_fingerprints", lambda _: {}), patch.object(trainer, "log"):
         trainer._load_model(task, None)
     return task
@@ -101,10 +101,13 @@ def trace_training(workload: Workload, overrides: Sequence[str] = (), ranks: int
 
 def trace_captioning(workload: Workload, images: int | None, overrides: Sequence[str] = ()) -> Work:
     """Without a number of `images` it is a long job, of which one planned batch is traced."""
-    recipe = workload.recipe(overrides)
-    plan = make_plan(Family.of(recipe).footprint(H100.dtype), 1, h100.MEMORY_BYTES, training=False)
+    recipe, own_family = workload.recipe(overrides), workload.family(overrides)
+    plan = make_plan(own_family.footprint(H100.dtype), 1, h100.MEMORY_BYTES, training=False)
     execution = replace(H100, caption_batch=plan.caption_batch, compile=images is None)
-    model, pixels = workload.model(recipe, execution).eval(), workload.pixels(images or plan.caption_batch)
+    pixels = workload.pixels(images or plan.caption_batch)
+    with META:
+        model = own_family.build(workload.vocabulary, execution).eval()
+    assert isinstance(model, CaptionModel)
     with meta_gpu() as tracer, torch.no_grad():
         for weight in model.trainable_weights().values():
             weight.data = weight.to(H100.dtype)
@@ -114,7 +117,7 @@ def trace_captioning(workload: Workload, images: int | None, overrides: Sequence
         _watch(model, tracer)
         write = CaptionGenerator(
             model,
-            VlmFamily(recipe).template(workload.vocabulary),
+            own_family.template(workload.vocabulary),
             recipe,
             execution,
             Retrieval(lambda: None),

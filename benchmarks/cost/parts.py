@@ -12,14 +12,14 @@ from benchmarks.cost.events import Event, kernels
 from benchmarks.cost.fusion import fuse
 from benchmarks.cost.meta_gpu import meta_gpu
 from benchmarks.cost.timeline import Machine, play
-from benchmarks.cost.workload import H100, META, Workload
+from benchmarks.cost.workload import H100, META, PclmedWorkload
 from medvlfm.builders.optimize import optimize_frozen
 from medvlfm.utils.modules import repeated_blocks
 
 Traces = dict[str, list[Event]]
 
 
-def trace_parts(workload: Workload) -> Traces:
+def trace_parts(workload: PclmedWorkload) -> Traces:
     """By their names in `h100.PARTS`."""
     recipe = workload.recipe(["model.towers.0.fp8=true"])
     model = workload.model(recipe)

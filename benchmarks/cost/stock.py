@@ -1,11 +1,13 @@
 """Traces the peer: a training step under ZeRO-2, and transformers' `generate`."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 
 import torch
+from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.cost.events import Event, Kernel, kernels
@@ -13,7 +15,7 @@ from benchmarks.cost.meta_deepspeed import process_group
 from benchmarks.cost.meta_gpu import meta_gpu
 from benchmarks.cost.timeline import Work, peak_bytes
 from benchmarks.cost.tracer import Tracer
-from benchmarks.cost.workload import META, Workload, hold_weights, name_parts
+from benchmarks.cost.workload import META, PclmedWorkload, hold_weights, name_parts
 from benchmarks.peer import StockCaptioner
 from medvlfm.distributed.deepspeed_setup import import_deepspeed
 from medvlfm.inference.search.stopping_criteria import search_config
@@ -32,7 +34,7 @@ def _watch(model: StockCaptioner, tracer: Tracer) -> None:
     name_parts(tracer, {"Q-Former": [model.fusion, model.qformer], "LLM": [model.llm]})
 
 
-def trace_training(workload: Workload) -> Work:
+def trace_training(workload: PclmedWorkload) -> Work:
     model = workload.peer().train()
     with meta_gpu() as tracer, process_group(1):
         _watch(model, tracer)
@@ -58,31 +60,43 @@ def trace_training(workload: Workload) -> Work:
     return Work([(tracer.events[starts[2] :], 1 / len(typical))], len(heaviest), peak_bytes(tracer.events))
 
 
-def trace_captioning(workload: Workload, batches: list[int]) -> dict[int, Work]:
-    model, starts = workload.peer().eval(), list[int]()
+def trace_captioning(workload: PclmedWorkload, batches: list[int]) -> dict[int, Work]:
+    model, vocabulary = workload.peer().eval(), workload.vocabulary
+    decode = search_config(workload.recipe(), vocabulary)
+
+    def generate(batch: int) -> None:
+        model.generate(workload.pixels(batch).to(META), vocabulary.bos_id, vocabulary.eos_id, decode)
+
     with meta_gpu() as tracer:
         _watch(model, tracer)
         tracer.finds = lambda: True  # Nothing is padded, and no search has ended.
+        return {
+            batch: trace_generate(tracer, model.llm, generate, batch, decode.max_new_tokens)
+            for batch in batches
+        }
 
-        def note_step(*_: object) -> None:
-            starts.append(len(tracer.events))
-            if len(starts) == 5:
-                raise _Enough
 
-        model.llm.register_forward_pre_hook(note_step)
-        vocabulary, works = workload.vocabulary, {}
-        decode = search_config(workload.recipe(), vocabulary)
-        for batch in batches:
-            starts.clear()
-            begin = len(tracer.events)
-            with suppress(_Enough), warnings.catch_warnings(action="ignore"):
-                model.generate(workload.pixels(batch).to(META), vocabulary.bos_id, vocabulary.eos_id, decode)
-            opening, _, second, third = (tracer.events[a:b] for a, b in pairwise([begin, *starts[1:]]))
-            steps = range(1 + SPAN // 2, decode.max_new_tokens, SPAN)
-            times = (decode.max_new_tokens - 1) / len(steps)
-            later = [(_extrapolate(second, third, step - 2), times) for step in steps]
-            works[batch] = Work([(opening, 1), *later], batch)
-    return works
+def trace_generate(
+    tracer: Tracer, llm: nn.Module, generate: Callable[[int], None], batch: int, tokens: int
+) -> Work:
+    """Four passes of `llm` are traced, and the others follow from them."""
+    begin, starts = len(tracer.events), list[int]()
+
+    def note_step(*_: object) -> None:
+        starts.append(len(tracer.events))
+        if len(starts) == 5:
+            raise _Enough
+
+    with (
+        llm.register_forward_pre_hook(note_step),
+        suppress(_Enough),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        generate(batch)
+    opening, _, second, third = (tracer.events[a:b] for a, b in pairwise([begin, *starts[1:]]))
+    steps = range(1 + SPAN // 2, tokens, SPAN)
+    later = [(_extrapolate(second, third, step - 2), (tokens - 1) / len(steps)) for step in steps]
+    return Work([(opening, 1), *later], batch)
 
 
 def _extrapolate(one: list[Event], following: list[Event], steps: int) -> list[Event]:

@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.cost import h100, ours, stock
 from benchmarks.cost.parts import Traces
 from benchmarks.cost.timeline import Machine, Work, play
-from benchmarks.cost.workload import Workload
+from benchmarks.cost.workload import PclmedWorkload
 from benchmarks.gpu_groups import FP8, SPLIT_BATCHES
 
 Table = list[dict[str, Any]]
@@ -35,7 +35,7 @@ def parts(traces: Traces, machine: Machine, derived: dict[str, str]) -> Table:
     ]
 
 
-def _breakdown(work: Work, machine: Machine) -> dict[str, str]:
+def breakdown(work: Work, machine: Machine) -> dict[str, str]:
     timing, kinds = work.time(machine), dict.fromkeys(("products", "attention", "other"), 0.0)
     for kind, seconds in timing.kinds.items():
         kinds[KINDS.get(kind, "other")] += seconds
@@ -56,7 +56,7 @@ def _counts(work: Work) -> dict[str, float]:
 
 
 class Peer:
-    def __init__(self, workload: Workload, machine: Machine) -> None:
+    def __init__(self, workload: PclmedWorkload, machine: Machine) -> None:
         self.machine, self.training = machine, stock.trace_training(workload)
         self.captioning = stock.trace_captioning(workload, [*h100.PEER_IMAGES_PER_SECOND])
 
@@ -76,7 +76,7 @@ class Peer:
         return [{"Measured GiB": h100.PEER_PEAK_GIB, "Model GiB": self.training.peak_bytes / GIB}]
 
 
-def own_work(workload: Workload, machine: Machine, peer: Peer) -> dict[str, Table]:
+def own_work(workload: PclmedWorkload, machine: Machine, peer: Peer) -> dict[str, Table]:
     plain, cached = ours.trace_training(workload), ours.trace_training(workload, CACHED)
     largest = stock.trace_captioning(workload, [max(SPLIT_BATCHES)])
     # Each is the peer's rate as measured, and as modelled.
@@ -98,7 +98,7 @@ def own_work(workload: Workload, machine: Machine, peer: Peer) -> dict[str, Tabl
         rate = work.rate(machine)
         targets.append(_against(name, f"{rate:.3g}/s", [rate / theirs for theirs in peer_rates], target))
         size = {"Work": name, "Batch": work.items, "ms": 1e3 * work.items / rate}
-        bounds.append(size | _counts(work) | _breakdown(work, machine))
+        bounds.append(size | _counts(work) | breakdown(work, machine))
     savings = [theirs / plain.peak_bytes for theirs in (h100.PEER_PEAK_GIB * GIB, peer.training.peak_bytes)]
     targets.append(_against("Peak memory in training", f"{plain.peak_bytes / GIB:.3g} GiB", savings, 3 / 2))
     return {
@@ -118,7 +118,7 @@ def _against(name: str, estimate: str, ratios: list[float], target: float) -> di
     return {"Work": name, "Estimate": estimate} | figures | {"Verdict": verdict}
 
 
-def _scaling(workload: Workload, machine: Machine, overrides: list[str], alone: Work) -> Table:
+def _scaling(workload: PclmedWorkload, machine: Machine, overrides: list[str], alone: Work) -> Table:
     table, linear = [], alone.time(machine).seconds
     for ranks in (8, 64):
         work = ours.trace_training(workload, overrides, ranks)

@@ -14,10 +14,13 @@ from benchmarks.stand_in import write_stand_in
 from benchmarks.training import COMPARABLE
 from medvlfm.builders.vlm import build_vlm
 from medvlfm.builders.vocabulary import new_vocabulary
+from medvlfm.config.caption import CaptionRecipe
 from medvlfm.config.load import load_recipe
 from medvlfm.config.vlm import VlmRecipe
 from medvlfm.data.tables.read import read_column
 from medvlfm.distributed.device import Execution
+from medvlfm.family import CaptionFamily, Family
+from medvlfm.models.text.vocabulary import Vocabulary
 from medvlfm.models.vlm import VisionLanguageModel
 
 META = torch.device("meta")
@@ -47,16 +50,46 @@ H100 = H100Execution(
 
 
 class Workload:
+    """A recipe, and the captions of its batches, each with one token before it."""
+
+    vocabulary: Vocabulary
+    batches: Sequence[Captions]
+
+    def __init__(self, name: str, keys: Sequence[str]) -> None:
+        self._name, self._keys = name, keys
+
+    def recipe(self, overrides: Sequence[str] = ()) -> CaptionRecipe:
+        recipe = load_recipe(self._name, [*self._keys, *overrides])
+        assert isinstance(recipe, CaptionRecipe)
+        return recipe
+
+    def family(self, overrides: Sequence[str] = ()) -> CaptionFamily:
+        family = Family.of(self.recipe(overrides))
+        assert isinstance(family, CaptionFamily)
+        return family
+
+    def pixels(self, images: int) -> Tensor:
+        size = self.family().image_size
+        return torch.empty(images, size, size, 3, dtype=torch.uint8)
+
+    def typical_batches(self, load: Callable[[Captions], int], ranks: int = 1) -> list[Captions]:
+        """The heaviest, which sets the peak of memory, and then the middle one of each quantile."""
+        ordered, span = sorted(self.batches, key=load), BATCHES // TRACED_BATCHES
+        if ranks > 1:  # All wait for the slowest, whose batch lies at this quantile on average.
+            return [ordered[-1], ordered[BATCHES * ranks // (ranks + 1)]]
+        return [ordered[-1], *ordered[span // 2 :: span]]
+
+
+class PclmedWorkload(Workload):
     def __init__(self, folder: Path) -> None:
-        self.path, self.shards = write_stand_in(folder, 32 * BATCHES)
-        recipe = self.recipe()
-        self.vocabulary = new_vocabulary(recipe, [])
+        super().__init__(str(write_stand_in(folder, 32 * BATCHES)[0]), COMPARABLE)
+        self.vocabulary = new_vocabulary(recipe := self.recipe(), [])
         texts = read_column(folder / "images/train_captions.csv", "Caption").values()
         captions = (caption_tokens(self.vocabulary, recipe, text) for text in texts)
         self.batches = list(batched(captions, recipe.train.batch_size, strict=True))
 
     def recipe(self, overrides: Sequence[str] = ()) -> VlmRecipe:
-        recipe = load_recipe(str(self.path), [*COMPARABLE, *overrides])
+        recipe = super().recipe(overrides)
         assert isinstance(recipe, VlmRecipe)
         return recipe
 
@@ -69,17 +102,6 @@ class Workload:
             model = StockCaptioner(self.model(self.recipe()), "sdpa")
         model.cast_weights(H100.dtype)
         return model
-
-    def pixels(self, images: int) -> Tensor:
-        size = self.recipe().model.image_size
-        return torch.empty(images, size, size, 3, dtype=torch.uint8)
-
-    def typical_batches(self, load: Callable[[Captions], int], ranks: int = 1) -> list[Captions]:
-        """The heaviest, which sets the peak of memory, and then the middle one of each quantile."""
-        ordered, span = sorted(self.batches, key=load), BATCHES // TRACED_BATCHES
-        if ranks > 1:  # All wait for the slowest, whose batch lies at this quantile on average.
-            return [ordered[-1], ordered[BATCHES * ranks // (ranks + 1)]]
-        return [ordered[-1], *ordered[span // 2 :: span]]
 
 
 def hold_weights(tracer: Tracer, model: nn.Module) -> None:
