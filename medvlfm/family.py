@@ -133,6 +133,10 @@ class Family(ABC):
         """Whether a sample's own prompt means something to the model."""
         return False
 
+    def template(self, vocabulary: Any) -> Template | None:
+        """How its samples are laid out as tokens, if they are."""
+        return None
+
     @property
     def needs_index(self) -> bool:
         """Whether its captions draw on the training captions."""

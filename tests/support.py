@@ -96,8 +96,7 @@ def captions_of(batch):
 def caption_tokens(vocabulary, caption, config):
     """With the tokens before it, and EOS."""
     template = Template(vocabulary, config, 0)
-    prefix, target, *_ = template.sequence(template.prefix([]), caption)
-    return [*prefix, *target]
+    return [*(prefix := template.prefix([])), *template.cut_target(caption, len(prefix))]
 
 
 def packed(captions, queries, prompt_length=1, bucketed=False):

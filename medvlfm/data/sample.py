@@ -74,9 +74,9 @@ def evenly_spaced_images[T](images: Sequence[T], most: int) -> tuple[T, ...]:
     return tuple(images[((2 * part + 1) * len(images) - 1) // (2 * count)] for part in range(count))
 
 
-def question_words(prompt: str) -> list[str]:
+def normalize_question(prompt: str) -> str:
     """Case, spacing and the closing mark make no other question."""
-    return prompt.casefold().strip().rstrip("?. ").split()
+    return " ".join(prompt.casefold().split()).rstrip("?. ")
 
 
 def check_bad_samples(bad_samples: BadSamples, allowed: int) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from medvlfm.data.image_finder import question_ids
 from medvlfm.data.images.file_types import is_image_name, without_extension
 from medvlfm.data.inputs import find_samples
-from medvlfm.data.labels import join_labels
+from medvlfm.data.labels import MANUAL_SUFFIX, join_labels
 from medvlfm.data.sample import ANSWER_TYPE, Sample
 from medvlfm.data.shards.locations import Location
 from medvlfm.data.tables.read import NoHeader, Row, read_column, read_rows, read_sound_rows
@@ -19,7 +19,6 @@ from medvlfm.evaluation.pairs import Pairs, group_links, noun_for, numbered_grou
 LINKS = ("Patient", "File")
 
 # valid_concepts_manual.csv goes with valid_concepts.csv.
-MANUAL = "_manual"
 
 # By ID, a row for each reference.
 References = Mapping[str, Sequence[Row]]
@@ -53,7 +52,7 @@ def as_labels(pairs: Pairs, references: Path | None) -> Pairs:
     """Rows with one ID add up. The manual concepts come from beside `references`, or else from the shards."""
     manual = [join_labels(sample.manual_labels) for sample in pairs.samples]
     if references:
-        table = references.with_stem(references.stem.removesuffix(MANUAL) + MANUAL)
+        table = references.with_stem(references.stem.removesuffix(MANUAL_SUFFIX) + MANUAL_SUFFIX)
         if table.is_file():
             rows = read_references(table, labels=True)
             if absent := [name for name in pairs.ids if name not in rows]:

@@ -59,6 +59,7 @@ class Captioner:
         self.model, self.recipe, self.execution, self.step = model, family.recipe, execution, step
         self._predict = family.predictor(model, vocabulary, retrieval, execution, ranks)
         self.vocabulary, self.reads_prompts = vocabulary, family.reads_prompts(vocabulary)
+        self.template = family.template(vocabulary)
         self._retrieval, self._ranks = retrieval, ranks
 
     @classmethod

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
+from medvlfm.data.images.dicom_order import LATERAL_VIEWS
+
 SECTIONS = ("findings", "impression", "indication")
 # A shorter caption, such as "Pneumonia", may well be what the referrer asks about.
 MIN_WORDS_OF_A_LEAK = 5
@@ -56,7 +58,7 @@ def without_findings(indication: str, captions: Sequence[str]) -> str:
 def view_rank(projection: str) -> int:
     """Frontal views, then those that are not named or oblique, then lateral ones."""
     words = set(re.findall("[a-z]+", projection.lower()))
-    if words & {"lateral", "lat", "ll", "rl"}:
+    if words & LATERAL_VIEWS:
         return 1
     return -1 if words & {"frontal", "pa", "ap"} else 0
 

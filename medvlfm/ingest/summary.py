@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from medvlfm.config.schema import MIN_GROUPS
-from medvlfm.data.sample import question_words
+from medvlfm.data.sample import normalize_question
 from medvlfm.data.shards.format import ShardIndex
 from medvlfm.ingest.entries import NOT_ENGLISH, REPEATED, Entry
 from medvlfm.ingest.groups import group_keys
@@ -45,7 +45,7 @@ def listings_of(rows: list[Outcome]) -> dict[str, list[object]]:
 def _leak_keys(row: Outcome) -> Iterable[Hashable]:
     """A caption leaks by any of its images, and a question only by that and its prompt."""
     if row.entry.is_question:
-        return [(pixels, *question_words(row.entry.prompt)) for pixels in row.result.pixel_hashes]
+        return [(pixels, normalize_question(row.entry.prompt)) for pixels in row.result.pixel_hashes]
     return row.result.pixel_hashes
 
 

@@ -102,7 +102,7 @@ def _load_network(checkpoint: Path, encoder: Path) -> Module:
     import torch
     from transformers import RobertaConfig, RobertaModel
 
-    from medvlfm.builders.weights import refuse_gaps
+    from medvlfm.builders.weights import load_weights
 
     try:
         stored = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)["state_dict"]
@@ -113,8 +113,5 @@ def _load_network(checkpoint: Path, encoder: Path) -> Module:
     config = RobertaConfig.from_pretrained(encoder)
     with torch.random.fork_rng([]):
         parts = {"base_model": RobertaModel(config), "tri_layer": torch.nn.Linear(config.hidden_size, 3)}
-    wanted = (network := torch.nn.ModuleDict(parts)).state_dict()
-    shapes = [(key, stored[key].shape, weight.shape) for key, weight in wanted.items() if key in stored]
-    refuse_gaps(str(checkpoint), [*wanted.keys() - stored], [row for row in shapes if row[1] != row[2]])
-    network.load_state_dict({key: stored[key] for key in wanted})
+    load_weights(network := torch.nn.ModuleDict(parts), stored, str(checkpoint))
     return network.eval()

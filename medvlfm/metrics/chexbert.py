@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from medvlfm.metrics.neural import ArrayCache, encoder_files
 from medvlfm.metrics.radeval import REPOSITORY, RadEvalScorer, import_metric
 from medvlfm.metrics.scorer import Corpus, MeasureFunction
-
-if TYPE_CHECKING:
-    pass
 
 CHECKPOINT, ENCODER = "chexbert.pth", "google-bert/bert-base-uncased"
 FINDINGS = 14

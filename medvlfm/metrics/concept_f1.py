@@ -10,8 +10,21 @@ from medvlfm.metrics.scorer import Corpus, Scorer, mean_of, ratio_of
 
 # The modalities and body regions that the organisers keep for the manual score.
 MANUAL_CONCEPTS = {
-    *("C0000726", "C0002978", "C0006141", "C0023216", "C0024485", "C0030797", "C0032743", "C0037303"),
-    *("C0037949", "C0040405", "C0041618", "C0817096", "C0920367", "C1140618", "C1306645"),
+    "C0000726": "Abdomen",
+    "C0002978": "Angiography",
+    "C0006141": "Breast",
+    "C0023216": "Lower extremity",
+    "C0024485": "MRI",
+    "C0030797": "Pelvis",
+    "C0032743": "PET",
+    "C0037303": "Skull",
+    "C0037949": "Spine",
+    "C0040405": "CT",
+    "C0041618": "Ultrasound",
+    "C0817096": "Chest",
+    "C0920367": "Optical coherence tomography",
+    "C1140618": "Upper extremity",
+    "C1306645": "Plain X-ray",
 }
 F1, MANUAL_F1, HAS_MANUAL = range(3)
 
@@ -27,10 +40,10 @@ def set_f1(predicted: set[str], true: set[str]) -> float:
 
 def _statistics(candidate: str, reference: str, manual_reference: str) -> tuple[float, ...]:
     predicted, true, manual = map(label_set, (candidate, reference, manual_reference))
-    manual &= MANUAL_CONCEPTS
+    manual &= MANUAL_CONCEPTS.keys()
     # The organisers read an empty cell as one concept without a name, so two of them agree.
     f1 = set_f1(predicted, true) if predicted or true else 1
-    return f1, set_f1(predicted & MANUAL_CONCEPTS, manual), bool(manual), 1
+    return f1, set_f1(predicted & MANUAL_CONCEPTS.keys(), manual), bool(manual), 1
 
 
 class ConceptF1(Scorer):
@@ -43,7 +56,7 @@ class ConceptF1(Scorer):
     def meaningless(self, name: str, corpus: Corpus) -> str | None:
         if name == "concept_f1":
             return None if any(map(label_set, corpus.references)) else "No reference has a label."
-        if any(label_set(text) & MANUAL_CONCEPTS for text in corpus.manual_references):
+        if any(label_set(text) & MANUAL_CONCEPTS.keys() for text in corpus.manual_references):
             return None
         return (
             "No reference has one of ImageCLEF's manual concepts. "

@@ -9,14 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from shutil import copyfile
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 from medvlfm.errors import UserError
 from medvlfm.metrics.neural import NeuralScorer
 from medvlfm.metrics.scorer import Corpus
-
-if TYPE_CHECKING:
-    pass
 
 REPOSITORY = "StanfordAIMI/RRG_scorers"
 

@@ -15,7 +15,9 @@ Record = dict[str, Any]
 _BY_METRIC = ("metrics", "intervals", "methods", "other_images")
 # Older records lack these keys, and validations have some only where they apply.
 _DEFAULTS: Record = {"warnings": {}, "trained_on": None, "left_out": 0, "images_seen": None}
-_PATH = re.compile(r"(?:^|(?<=[:#]))(?:~[^/#]*|\.\.?|[\w.-]+/[\w.-]+)?/(?!/)[^#]*")
+_ROOT = r"(?:~[^/#]*|\.\.?|[\w.-]+/[\w.-]+)?/(?!/)"
+# Only within a metric's name does a # end a path.
+_PATH = re.compile(rf"^{_ROOT}.*|(?<=[:#]){_ROOT}[^#]*")
 
 
 def read_records(path: Path) -> Iterator[Record]:

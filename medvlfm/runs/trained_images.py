@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from medvlfm.data.sample import Sample
+from medvlfm.data.sample import Sample, normalize_question
 from medvlfm.utils.atomic import atomic_write, fsync
 
 DIGITS = 32
@@ -20,8 +20,7 @@ def image_record(pixel_hash: str) -> str:
 def question_records(pixel_hash: str, sample: Sample) -> list[str]:
     """Of the image with the prompt, and with each answer so long that it is a caption under any prompt."""
     descriptions = [text for text in sample.targets if len(text.split()) >= DESCRIPTION_WORDS]
-    # Case, spacing and the closing mark make no other question.
-    texts = (" ".join(text.casefold().split()).rstrip("?. ") for text in (sample.prompt, *descriptions))
+    texts = map(normalize_question, (sample.prompt, *descriptions))
     keys = (f"{image_record(pixel_hash)} {text}".encode(errors="replace") for text in texts)
     return [hashlib.sha256(key).hexdigest()[:DIGITS] for key in keys]
 

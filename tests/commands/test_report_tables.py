@@ -245,3 +245,13 @@ def test_a_column_that_cannot_be_kept_is_refused(medvlfm, source, tmp_path, name
     outcome = medvlfm("prepare", source, "--out", tmp_path / "shards", "--keep", name)
     assert outcome.failed
     assert cause in outcome.err
+
+
+@pytest.mark.parametrize(("seen_by_poor", "marked"), [(0, False), (5, True)])
+def test_no_run_is_best_by_samples_that_only_it_trained_on(medvlfm, kept, tmp_path, seen_by_poor, marked):
+    for name, wrong_words, seen in (("good", 0, 5), ("poor", 3, seen_by_poor)):
+        scored_run(folder := tmp_path / "runs" / name, kept, wrong_words, f"train.epochs={1 + wrong_words}")
+        (scores,) = folder.glob("evaluations/*/scores.jsonl")
+        scores.write_text(json.dumps(json.loads(scores.read_text()) | {"trained_on": seen}))
+    good, _ = csv_report(medvlfm, tmp_path / "runs", tmp_path)
+    assert bool(good["Best in"]) == marked

@@ -91,7 +91,7 @@ def our_logits(recipe, cases, shared):
     batch = load_batch(samples.__getitem__, range(len(samples)), recipe, resize)
     template = template.for_images(batch.image_shapes)
     sequences = [
-        template.sequence(template.prefix(rows, prompt), answer)
+        template.continued(template.prefix(rows, prompt), template.target(answer))
         for rows, (_, prompt, answer) in zip(batch.image_rows, cases, strict=True)
     ]
     model, text = family.build(None, CPU), PackedText.of(sequences, shared=shared, bucketed=not shared)

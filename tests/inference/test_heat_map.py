@@ -18,7 +18,7 @@ def test_a_words_odds_are_those_of_its_tokens(trained):
     captioner, words = Captioner.load(trained), ["Chest", "zebra", "side."]
     batch = captioner.load_batch([sample_of(captioner, phantom(0))], [0])
     template, model = captioner._predict._template, captioner.model
-    text = PackedText.of([template.sequence(template.prefix([0]), " ".join(words))])
+    text = PackedText.of([template.continued(template.prefix([0]), template.target(" ".join(words)))])
     with torch.no_grad():
         chances = model.caption_logits(model.visual_tokens(batch.images), text).softmax(1)
     odds = chances.gather(1, text.targets[:, None])[:-1, 0].logit()

@@ -146,6 +146,8 @@ def test_a_step_waits_for_its_validation_and_for_the_end_of_its_line():
 def test_settings_name_no_folder_or_host():
     values = ["/home/ann/llm", "https://host/a/model.bin?token=1", "owner/name", 3]
     assert without_locations(values) == ["llm", "model.bin", "owner/name", 3]
+    assert without_locations(["/data/trial#2/smith/llm", "~/a#b/llm#1"]) == ["llm", "llm#1"]
+    assert without_locations("alignscore:/home/smith/a.ckpt#/home/smith/b") == "alignscore:a.ckpt#b"
 
 
 def test_sending_by_hand_names_a_missing_library(monkeypatch, capsys, tmp_path):

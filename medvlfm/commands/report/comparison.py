@@ -92,7 +92,13 @@ class Comparison:
 
     @cached_property
     def winners(self) -> dict[str, int]:
-        return supported_winners(self.columns) if self._has_enough_patients else {}
+        is_fair = self._has_enough_patients and len(self._trained_on) == 1
+        return supported_winners(self.columns) if is_fair else {}
+
+    @property
+    def _trained_on(self) -> set[int]:
+        """How many of the scored samples each run trained on."""
+        return {(result.record["trained_on"] or 0) - result.record["left_out"] for result in self.results}
 
     def notes(self) -> Iterator[str]:
         seeds = {len(row.results) for row in self.rows}
@@ -102,7 +108,7 @@ class Comparison:
             yield "A single run has its 95% bootstrap interval."
         if any(None in cells for cells in self.columns.values()):
             yield "A dash means that a run lacks the metric."
-        if (included := max((r.record["trained_on"] or 0) - r.record["left_out"] for r in self.results)) > 0:
+        if (included := max(self._trained_on)) > 0:
             yield f"Up to {included:,} of these {self.results[0].noun} were trained on."
         if len(self.rows) > 1:
             yield self._test_note(max(seeds) > 1)
@@ -110,6 +116,8 @@ class Comparison:
     def _test_note(self, has_seeds: bool) -> str:
         if not self._has_enough_patients:
             return f"No best is marked: a paired test needs {MIN_GROUPS} patients or other groups."
+        if len(self._trained_on) > 1:
+            return "No best is marked: some runs trained on more of them than others."
         if not all(result.breakdown.replicates for result in self.results):
             return "No best is marked: a paired test needs a new medvlfm evaluate of each run."
         return (

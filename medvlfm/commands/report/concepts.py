@@ -19,37 +19,19 @@ from medvlfm.distributed.process_group import Ranks
 from medvlfm.errors import UserError
 from medvlfm.evaluation.evaluator import Evaluator
 from medvlfm.evaluation.stored_pairs import StoredPairs
-from medvlfm.metrics.concept_f1 import label_set
+from medvlfm.metrics.concept_f1 import MANUAL_CONCEPTS, label_set
 
 CONCEPTS_SHOWN = 30
-# ImageCLEF's manual concepts.
-KNOWN_NAMES = {
-    "C0000726": "Abdomen",
-    "C0002978": "Angiography",
-    "C0006141": "Breast",
-    "C0023216": "Lower extremity",
-    "C0024485": "MRI",
-    "C0030797": "Pelvis",
-    "C0032743": "PET",
-    "C0037303": "Skull",
-    "C0037949": "Spine",
-    "C0040405": "CT",
-    "C0041618": "Ultrasound",
-    "C0817096": "Chest",
-    "C0920367": "Optical coherence tomography",
-    "C1140618": "Upper extremity",
-    "C1306645": "Plain X-ray",
-}
 
 
 def read_names(table: Path | None) -> dict[str, str]:
     """By CUI. The user's come first."""
     if table is None:
-        return KNOWN_NAMES
+        return MANUAL_CONCEPTS
     for column in ("Canonical name", "Name"):
         with suppress(NoHeader):
             rows = strict_rows(read_rows(table, "Caption", chosen={"ID": "CUI", "Caption": column}), table)
-            return KNOWN_NAMES | {row.id.upper(): row.value for row in rows if row.value}
+            return MANUAL_CONCEPTS | {row.id.upper(): row.value for row in rows if row.value}
     raise UserError(f"--names {table}: it is no table of names. Give it the header CUI,Name.")
 
 

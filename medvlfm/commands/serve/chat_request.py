@@ -84,7 +84,11 @@ def read_request(body: bytearray, captioner: Captioner) -> tuple[ChatRequest, Sa
     if len(uploads) > MAX_FILES:
         raise Refusal(413, f"The request has more than {MAX_FILES:,} files. Send a part of the study.")
     files = [_decoded(part, f"Image {number}") for number, part in enumerate(uploads, 1)]
-    sample = Sample("a request", tuple(_resized(files, captioner)), prompt=prompt * captioner.reads_prompts)
+    images = tuple(_resized(files, captioner))
+    sample = Sample("a request", images, prompt=prompt * captioner.reads_prompts)
+    template = captioner.template and captioner.template.for_images([image.size[::-1] for image in images])
+    if template and template.cuts(range(len(images)), sample.prompt):
+        raise UserError("The messages are too long for the model's context. Shorten them.")
     return request.model_copy(update={"messages": []}), sample
 
 

@@ -19,7 +19,7 @@ from medvlfm.errors import BadSample
 
 # Radiographs and photographs. The files of such a series are views, each with an exposure of its own.
 _VIEW_MODALITIES = ("CR", "DX", "MG", "IO", "PX", "RG", "XC")
-_LATERAL_VIEWS = ("LL", "RL", "LAT", "LATERAL")
+LATERAL_VIEWS = {"ll", "rl", "lat", "lateral"}
 _GROUPS = (
     "PlanePositionSequence",
     "PlaneOrientationSequence",
@@ -73,7 +73,7 @@ def read_header(file: BinaryIO, origin: str) -> Header:
         return Header(
             study=(patient, study) if study else None,
             series=series if series and modality.upper() not in _VIEW_MODALITIES else None,
-            rank=(view.upper() in _LATERAL_VIEWS, series_number, instance),
+            rank=(view.lower() in LATERAL_VIEWS, series_number, instance),
             frames=[_place([dataset, *functional_groups(dataset, at, _GROUPS)]) for at in range(count)],
         )
 

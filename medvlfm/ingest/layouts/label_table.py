@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from medvlfm.data.files import File
+from medvlfm.data.labels import MANUAL_SUFFIX
 from medvlfm.data.split_names import split_of_path
 from medvlfm.data.tables.read import NoHeader
 from medvlfm.ingest.entries import DataSource, Entry
@@ -10,8 +11,6 @@ from medvlfm.ingest.layouts import sidecars, table
 from medvlfm.ingest.layouts.chexpert_plus import with_study_of_path
 from medvlfm.ingest.layouts.matching import ImageMatcher
 from medvlfm.ingest.layouts.rocov2 import annotate, cells_by_id
-
-MANUAL = "_manual"
 
 
 def read(source: DataSource) -> list[Entry] | None:
@@ -21,7 +20,7 @@ def read(source: DataSource) -> list[Entry] | None:
         return None
     labelled, others = table.caption_headers(source, files, "CUIs")
     by_stem = {file.name.rpartition(".")[0]: file for file in labelled}
-    manual = [by_stem[stem + MANUAL] for stem in by_stem if stem + MANUAL in by_stem]
+    manual = [by_stem[stem + MANUAL_SUFFIX] for stem in by_stem if stem + MANUAL_SUFFIX in by_stem]
     if not labelled or sidecars.read(source) is not None:
         return None
     # A table whose captions go by an unknown name must not pass for one of labels alone.

@@ -55,6 +55,9 @@ class Template:
         )
         return self.whole_prefix(images, prompt[start:])
 
+    def cuts(self, images: Sequence[int], prompt: str) -> bool:
+        return bool(prompt) and len(self.prefix(images, prompt)) < len(self.whole_prefix(images, prompt))
+
     def target(self, caption: str) -> list[int]:
         return [*self.vocabulary.encode(normalize_caption(caption, self.config)), self.vocabulary.eos_id]
 
@@ -71,6 +74,3 @@ class Template:
     def cut_target(self, caption: str, prefix_length: int) -> list[int]:
         """A caption that is cut loses its EOS: it did not end there."""
         return self.target(caption)[: self.max_target_tokens][: self.room(prefix_length)]
-
-    def sequence(self, prefix: Sequence[int], caption: str, sample: int = 0) -> TokenSequence:
-        return self.continued(prefix, self.cut_target(caption, len(prefix)), sample)

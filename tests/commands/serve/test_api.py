@@ -214,6 +214,15 @@ def test_a_mistaken_request_is_told_why(serving, captioner, phantoms, files):
         assert ask(connection, iter([b" " * 2**19, b" "])) == 413
 
 
+def test_a_prompt_that_the_context_would_cut_is_refused(serving, trained, files):
+    captioner = Captioner.load(trained)
+    captioner.reads_prompts, client = True, client_of(serving(captioner))
+    assert client.chat.completions.create(model="any", messages=messages(files[0], prompt="Why?")).choices
+    too_long = messages(files[0], prompt="qz " * captioner.template.context)
+    with pytest.raises(openai.BadRequestError, match="too long for the model's context"):
+        client.chat.completions.create(model="any", messages=too_long)
+
+
 def test_uploads_are_bounded_together_and_in_time(serving, captioner):
     port = serving(captioner, limits=Limits(bytes_in_all=100, silent_seconds=0.3))
     assert send(port, "POST", PATH, b" " * 101)[0] == 429
