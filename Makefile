@@ -41,7 +41,8 @@ linters: install
 	$(BIN)/lint-imports
 
 # The files are dealt in the order of collection, which has the slow ones first.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+# Each process that a test starts would otherwise compile the source anew.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 pytest: install programs
 	$(PYTEST)

@@ -58,7 +58,7 @@ RUNS = {
 
 
 class System(NamedTuple):
-    # A run's name, or a stock model on the hub.
+    # A run's name, or a stock model's absolute path or hub address.
     run: str | None
     # The system that it should improve on.
     baseline: str | None = None
