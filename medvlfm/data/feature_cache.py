@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from medvlfm.data.sample import ImageSource
 from medvlfm.errors import UserError
 from medvlfm.utils.cache import GIB, digest, read_checksummed, write_checksummed
 
@@ -25,10 +26,25 @@ class CachedImage(NamedTuple):
     shape: tuple[int, int]
 
 
+def cache_key(image: ImageSource) -> str:
+    """A split's fingerprint alone is also that of its copy in grey."""
+    return f"{image.fingerprint()} {image.stamp()}"
+
+
+def _free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(filter(Path.exists, (folder, *folder.absolute().parents)))).free
+
+
 @dataclass(frozen=True)
 class FeatureCache:
     folder: Path
     dtype: torch.dtype
+    # It takes no further features once the disk has only so many bytes left.
+    keep_free: float = 0
+
+    @classmethod
+    def of_unknown_size(cls, folder: Path, dtype: torch.dtype) -> FeatureCache:
+        return cls(folder, dtype, (1 - UNASKED_OF_FREE_SPACE) * _free_bytes(folder))
 
     def begin(self, made_by: object, *, resumed: bool) -> None:
         """Drops what anything else has made. Only a checkpoint vouches for the towers' weights."""
@@ -41,13 +57,11 @@ class FeatureCache:
     def has_room(self, size: int, *, asked: bool) -> bool:
         """If the user has `asked` for it, it raises instead of saying no."""
         missing = size - sum(path.stat().st_size for path in self.folder.glob("*/*"))
-        free = shutil.disk_usage(
-            next(filter(Path.exists, (self.folder, *self.folder.absolute().parents)))
-        ).free
+        free = _free_bytes(self.folder)
         if asked and missing > MAX_OF_FREE_SPACE * free:
             raise UserError(
                 f"data.cache_features needs {missing / GIB:.1f} GiB in {self.folder}, which has "
-                f"{free / GIB:.1f} free. Use a larger disk, or set that key to false."
+                f"{free / GIB:.1f} free. Put --out on a larger disk, or set that key to false."
             )
         return asked or missing <= UNASKED_OF_FREE_SPACE * free
 
@@ -61,6 +75,8 @@ class FeatureCache:
     def write(
         self, keys: Sequence[str | None], features: Sequence[Tensor], shapes: Sequence[Sequence[int]]
     ) -> None:
+        if self.keep_free and _free_bytes(self.folder) < self.keep_free:
+            return
         on_cpu = [tower.cpu() for tower in features]
         for at, key in enumerate(keys):
             if key:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 
 CUI = re.compile(r"C\d+", re.ASCII)
-# The table of the concepts that people gave has this at the end of its name.
+# valid_concepts_manual.csv, with the concepts that people gave, goes with valid_concepts.csv.
 MANUAL_SUFFIX = "_manual"
 _PRESENT = re.compile(r"1([.,]0*)?|true|yes|y|x|present|positive", re.IGNORECASE)
 _ABSENT = re.compile(r"|(0|-1)([.,]0*)?|false|no|n|absent|negative|uncertain|nan?|n/a|-", re.IGNORECASE)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from medvlfm.config.schema import Recipe
 from medvlfm.data.batch import Batch
-from medvlfm.data.feature_cache import CachedImage, FeatureCache
+from medvlfm.data.feature_cache import CachedImage, FeatureCache, cache_key
 from medvlfm.data.images.decode import pixel_hash
 from medvlfm.data.sample import ImageSource, Sample, evenly_spaced_images
 from medvlfm.data.sampler import SampleIndex, TrainSampler
@@ -59,7 +59,7 @@ def load_batch[I](
     to_hash = {view for index in unhashed for view in views[index]}
 
     def load(view: _View) -> _Decoded | CachedImage:
-        if cache and view not in to_hash and (features := cache.read(view.image.fingerprint())):
+        if cache and view not in to_hash and (features := cache.read(cache_key(view.image))):
             return features
         whole = view.image.load()
         image = whole if view.crop_seed is None else random_crop(whole, view.crop_seed, recipe.data)
@@ -92,7 +92,7 @@ def load_batch[I](
         errors=errors,
         image_shapes=[shapes[places[view]] for view in used] or shapes,
         cached=list(map(torch.stack, zip(*(loaded[view].features for view in cached), strict=True))) or None,
-        cache_keys=[view.image.fingerprint() for view in fresh] if cache or with_keys else None,
+        cache_keys=[cache_key(view.image) for view in fresh] if cache or with_keys else None,
         places=torch.tensor([places[view] for view in used]) if cached else None,
     )
 

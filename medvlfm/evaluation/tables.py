@@ -18,8 +18,6 @@ from medvlfm.evaluation.pairs import Pairs, group_links, noun_for, numbered_grou
 # The columns of a table of references that say which rows belong together.
 LINKS = ("Patient", "File")
 
-# valid_concepts_manual.csv goes with valid_concepts.csv.
-
 # By ID, a row for each reference.
 References = Mapping[str, Sequence[Row]]
 

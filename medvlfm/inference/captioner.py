@@ -127,10 +127,9 @@ class Captioner:
         if execution.compile:
             model.compile_frozen_towers(model.static_batch or execution.tower_batch)
         if features_folder:
-            kept = cache_within(features_folder, family, model, execution)
-            images += family.index_size(sum(map(len, trained.retrieved_splits)))
-            has_room = kept.has_room(images * model.feature_size * execution.dtype.itemsize, asked=False)
-            towers = replace(towers, cache=kept if has_room else None, reproducible=True)
+            with ranks.sharing_errors():
+                kept = cache_within(features_folder, family, model, execution)
+            towers = replace(towers, cache=kept, reproducible=True)
         if trained.retrieved_splits:
             ensure_untuned_index(trained, family, towers, ranks)
         with ranks.sharing_errors():

@@ -92,4 +92,4 @@ def cache_within(folder: Path, family: Family, model: Model, execution: Executio
     with torch.no_grad():
         features = [tower.float().cpu().numpy() for tower in model.reproducible_features(pixels)]
     name = digest([[tower.tobytes().hex() for tower in features], version("medvlfm")])
-    return FeatureCache(folder / name[:16], execution.dtype)
+    return FeatureCache.of_unknown_size(folder / name[:16], execution.dtype)

@@ -83,7 +83,9 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
     with ranks.sharing_errors():
         sampler = TrainSampler(dataset, recipe, execution.micro_batch, ranks.rank, ranks.world_size)
     caches = wants_cache(family, sampler, execution)
-    lasting = lasting_cache_folder() if caches else None
+    if (lasting := lasting_cache_folder()) and not caches:
+        log("MEDVLFM_FEATURE_CACHE is not used: this run crops, trains a tower, or reads no image twice.")
+        lasting = None
     ranks.check_same({"the use of MEDVLFM_FEATURE_CACHE": lasting is not None})
     own_cache, features = FeatureCache(run.features_path, execution.dtype), None
     if caches and not lasting:  # The main rank decides for all.
@@ -118,6 +120,8 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
         if features:
             made_by = [data_identity, recipe.data.model_dump(), execution.device.type]
             ranks.on_main(lambda: features.begin(made_by, resumed=last is not None))
+        elif not last:  # A checkpoint of this job would vouch for what an earlier one left.
+            ranks.on_main(own_cache.delete)
         origin = run if last else parent.run if parent else None
         with ranks.sharing_errors():
             family.fetch(new_run=origin is None)
@@ -158,8 +162,7 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
                 if lasting:
                     with ranks.sharing_errors():
                         cache = cache_within(lasting, family, task.model, execution)
-                        kept = if_room(cache, family, sampler, valid, execution)
-                    task.context = replace(task.context, feature_cache=kept)
+                    task.context = replace(task.context, feature_cache=cache)
                 if recipe.data.captions_in_prompt:
                     task.retrieved_captions = TrainingNeighbours(task).captions
                 steps = steps or load_steps(task, remaining)

@@ -4,8 +4,13 @@ import json
 import shutil
 from collections import namedtuple
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 
+from medvlfm.commands.prepare import prepare
+from medvlfm.data.feature_cache import FeatureCache, cache_key
 from medvlfm.data.shards.shard_set import open_split
 from medvlfm.distributed.process_group import Ranks
 from medvlfm.models.vision import Tower
@@ -103,3 +108,28 @@ def test_questions_and_their_control_bring_an_image_to_the_tower_once(studies, t
     assert answers[0] == answers[1]
     assert counts[0] == PROBE + len({image for at in range(len(split)) for image in split[at].images})
     assert counts[1] > counts[0]
+
+
+def test_a_grey_copy_of_the_shards_has_other_keys(tmp_path):
+    colour, keys = (
+        Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 40, 3), dtype="uint8")),
+        [],
+    )
+    for mode in ("RGB", "L"):
+        (source := tmp_path / mode).mkdir()
+        colour.convert(mode).save(source / "a.png")
+        (source / "captions.csv").write_text("File,Caption,Split\na.png,A lesion.,train\n")
+        prepare(source, tmp_path / f"{mode}-shards")
+        keys.append(cache_key(open_split(tmp_path / f"{mode}-shards", "train")[0].images[0]))
+    assert keys[0] != keys[1]
+
+
+def test_a_cache_of_unknown_size_leaves_half_of_the_free_space(tmp_path, monkeypatch):
+    def usage(_):
+        return namedtuple("Usage", "free")(10_000 - sum(path.stat().st_size for path in tmp_path.glob("*/*")))
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    cache = FeatureCache.of_unknown_size(tmp_path, torch.float32)
+    for key in "abcdef":
+        cache.write([key], [torch.ones(1, 1, 500)], [(8, 8)])
+    assert [key for key in "abcdef" if cache.read(key)] == ["a", "b", "c"]

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -82,8 +83,10 @@ class SplitCaptions:
         # The main rank's view counts, since training may be going on.
         details, folder = ranks.all_gather((details, _home(run) / f"{split.name}-step-{step}-{key}"))[0]
 
-        captioning = _Captioning(model, trained, folder, ranks)
-        with locked_journal(folder, f"Another command is captioning into {folder}. Wait for it.", ranks):
+        with (
+            locked_journal(folder, f"Another command is captioning into {folder}. Wait for it.", ranks),
+            closing(_Captioning(model, trained, folder, ranks)) as captioning,
+        ):
             captions, errors = captioning.run(samples, details)
             bad_samples |= {samples[at].key: why for at, why in errors.items()}
             check_any_sound(captions, bad_samples, split.name)
@@ -94,7 +97,6 @@ class SplitCaptions:
             counted = [at for at in captions if keep_trained or samples[at].key not in leaks.keys]
             pairs = Pairs.of_model(recipe, samples, {at: captions[at].text for at in counted})
             pairs = with_control(pairs, captioning.run_control)
-            captioning.free()
         by_id = {samples[at].id: caption for at, caption in captions.items()}
         has_record = run.trained_images.folder.is_dir()
         context = {
@@ -135,7 +137,7 @@ class _Captioning:
         keys = [f"{sample.number} {digest(sample.id)[:12]}" for sample in swapped]
         return self._run(swapped, keys, "prompts with wrong images", details=False)[0]
 
-    def free(self) -> None:
+    def close(self) -> None:
         self._captioner = None
         free_gpu_memory()
         if self._ranks.local_rank == 0:

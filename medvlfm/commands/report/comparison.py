@@ -98,7 +98,7 @@ class Comparison:
     @property
     def _trained_on(self) -> set[int]:
         """How many of the scored samples each run trained on."""
-        return {(result.record["trained_on"] or 0) - result.record["left_out"] for result in self.results}
+        return {max(0, (each.record["trained_on"] or 0) - each.record["left_out"]) for each in self.results}
 
     def notes(self) -> Iterator[str]:
         seeds = {len(row.results) for row in self.rows}

@@ -82,7 +82,7 @@ class ShardImage:
         return f"{self.split_sha256} {self.number}" + (f".{self.position}" if self.position else "")
 
     def stamp(self) -> str:
-        return self.split_sha256
+        return f"{self.split_sha256} {self.member.size} {self.member.crc32}"
 
 
 class Split:
