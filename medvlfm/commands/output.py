@@ -56,12 +56,16 @@ def check_new_files(by_option: Mapping[str, Path | None]) -> None:
     init_ranks().on_main(check)
 
 
+def count_of_outputs(count: int, *, labels: bool) -> str:
+    return count_of(count, "lists of labels" if labels else "captions")
+
+
 def save_captions(
     captions: Mapping[str, Caption], path: Path, details: bool, *, labels: bool = False
 ) -> None:
     if init_ranks().is_main:
         _write_new(path, as_table(captions.items(), details, labels=labels))
-        log(f"Wrote {count_of(len(captions), 'captions')} to {path}.")
+        log(f"Wrote {count_of_outputs(len(captions), labels=labels)} to {path}.")
 
 
 def show_scores(

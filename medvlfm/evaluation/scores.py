@@ -88,10 +88,11 @@ class Scores:
 
     def describe(self) -> str:
         summary = self.summary()
+        spread = "95% intervals" if summary["groups"] > 1 else "no intervals"
+        if 1 < summary["groups"] < summary["samples"]:
+            spread += f" over {summary['groups']:,} patients, images or other groups"
         width = 2 + max(map(len, [*summary["metrics"], *summary["missing"]]))
-        lines = [f"Protocol {summary['protocol']}, {count_of(summary['samples'], 'samples')}, 95% intervals"]
-        if summary["groups"] < summary["samples"]:
-            lines[0] += f" over {summary['groups']:,} patients, images or other groups"
+        lines = [f"Protocol {summary['protocol']}, {count_of(summary['samples'], 'samples')}, {spread}"]
         for name, value in summary["metrics"].items():
             bounds = "[{:.4f}, {:.4f}]".format(*found) if (found := summary["intervals"].get(name)) else ""
             lines.append(f"{name:{width}}{value:.6f}  {bounds}  {summary['methods'][name]}")
@@ -104,6 +105,8 @@ class Scores:
         lines += [f"Warning: {warning}" for warning in self.warnings.values()]
         if against := summary.get("against"):
             lines.append(f"\nAgainst {against['system']}: its score, and the paired difference")
+            if summary["groups"] < 2:
+                lines.append("A paired test needs two or more patients, images or other groups.")
             for name, row in against["metrics"].items():
                 low, high = row["interval"]
                 verdict = "  within noise" if low <= 0 <= high else ""

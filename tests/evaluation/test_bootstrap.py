@@ -74,3 +74,12 @@ def test_the_control_is_given_without_rouge1_too(medvlfm, tmp_path):
     words = [letter * 3 for letter in "abcdefg"]
     result = json.loads(medvlfm(*write_pairs(tmp_path, words, words), "--metrics=rougel").out)
     assert (result["metrics"], result["other_images"]) == ({"rougel": 1}, {"rougel": 0})
+
+
+def test_one_patient_is_told_why_there_is_no_interval_or_test(medvlfm, tmp_path):
+    (tmp_path / "true.csv").write_text("ID,Caption,Patient\na,left cyst,7\nb,right rib,7\n")
+    (tmp_path / "ours.csv").write_text("ID,Caption\na,left rib\nb,right rib\n")
+    tables = tmp_path / "ours.csv", tmp_path / "true.csv"
+    printed = medvlfm("score", *tables, "--metrics", "rouge1", "--against", "shuffled").out
+    assert "2 samples, no intervals" in printed
+    assert "A paired test needs two or more patients" in printed

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from medvlfm.commands.output import count_of_outputs
 from medvlfm.data.sample import Sample
 from medvlfm.distributed.process_group import Ranks
 from medvlfm.errors import UserError
@@ -16,7 +17,6 @@ from medvlfm.inference.predict import caption_samples
 from medvlfm.utils.atomic import atomic_write
 from medvlfm.utils.cache import digest
 from medvlfm.utils.console import log
-from medvlfm.utils.wording import count_of
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class CaptionWriter:
             self.ranks.on_main(lambda: _finish(out, self._table(captions) if captions else None))
         self.ranks.on_main(lambda: shutil.rmtree(journal_folder(out)))  # NFS would keep an open lock.
         if captions:
-            log(f"Wrote {count_of(len(captions), 'captions')} to {out}.")
+            labels = self.captioner.recipe.predicts_labels
+            log(f"Wrote {count_of_outputs(len(captions), labels=labels)} to {out}.")
         return errors
 
     def _caption(

@@ -31,6 +31,7 @@ from medvlfm.runs.records import shareable
 from medvlfm.runs.run import FEATURES_NAME, Run
 from medvlfm.runs.trained_images import UNKNOWN
 from medvlfm.runs.trained_model import TrainedModel
+from medvlfm.runs.untuned import UntunedRun
 from medvlfm.utils.atomic import atomic_write
 from medvlfm.utils.cache import digest, private_cache_folder
 from medvlfm.utils.console import log
@@ -172,7 +173,10 @@ def _home(run: Run) -> Path:
 
 
 def _leaks(run: Run, retrievable: set[str], samples: list[Sample], keep: bool) -> Leaks:
-    if UNKNOWN in (seen := run.trained_images.read() | retrievable):
+    seen = run.trained_images.read() | retrievable
+    if isinstance(run, UntunedRun):
+        log("evaluate cannot tell whether this model's makers trained it on these images.")
+    elif UNKNOWN in seen:
         log(
             f"{run.folder} has no full record of its training images, so evaluate cannot tell "
             "whether it trained on these. An export has that record only with --include-training-data."
