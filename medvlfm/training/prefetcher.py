@@ -13,13 +13,10 @@ from medvlfm.errors import UserError
 from medvlfm.training.tasks.base import Task
 
 
-def load_steps(task: Task, steps: range) -> Iterator[list[Batch]]:
+def load_steps(loader: TrainLoader, task: Task, steps: range) -> Iterator[list[Batch]]:
     """If it can be, before the model loads: a worker forked later keeps copies of all that then changes."""
-    context = task.context
-    with context.ranks.sharing_errors():
-        loader = TrainLoader(context.sampler, task.recipe, context.feature_cache, task.family.resizer())
     return prefetch(
-        lambda step: list(map(task.collate, loader.load_step(step))), steps, context.execution.workers
+        lambda step: list(map(task.collate, loader.load_step(step))), steps, task.context.execution.workers
     )
 
 

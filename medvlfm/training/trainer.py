@@ -12,6 +12,7 @@ from medvlfm.config.load import check_paths_given
 from medvlfm.config.schema import Recipe
 from medvlfm.data.dataset import TrainDataset
 from medvlfm.data.feature_cache import FeatureCache
+from medvlfm.data.loader import TrainLoader
 from medvlfm.data.sample_sizes import SampleSizes
 from medvlfm.data.sampler import TrainSampler
 from medvlfm.data.shards.shard_set import describe_splits, open_shards
@@ -125,11 +126,12 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
         origin = run if last else parent.run if parent else None
         with ranks.sharing_errors():
             family.fetch(new_run=origin is None)
+            loader = TrainLoader(sampler, recipe, features, family.resizer())
         task = family.task(
             TrainContext(run, sampler, valid, evaluator, features, execution, ranks, caches), origin
         )
         # It takes the towers to find the captions that a prompt quotes, and their place in a lasting cache.
-        steps = None if recipe.data.captions_in_prompt or lasting else load_steps(task, remaining)
+        steps = None if recipe.data.captions_in_prompt or lasting else load_steps(loader, task, remaining)
         frozen = _load_model(task, last or parent)
         state = (
             TrainState(**dict(last.manifest))
@@ -163,9 +165,10 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
                     with ranks.sharing_errors():
                         cache = cache_within(lasting, family, task.model, execution)
                     task.context = replace(task.context, feature_cache=cache)
+                    loader = TrainLoader(sampler, recipe, cache, family.resizer())
                 if recipe.data.captions_in_prompt:
                     task.retrieved_captions = TrainingNeighbours(task).captions
-                steps = steps or load_steps(task, remaining)
+                steps = steps or load_steps(loader, task, remaining)
                 TrainLoop(task, DevicePrefetcher(steps, task), engine, saver, stop, logs, state).run()
         except Stopped as reason:
             log(f"Stopped after step {state.step:,} of {total:,} ({reason}). The same command continues.")
