@@ -7,6 +7,7 @@ from medvlfm.data.sampler import TrainSampler
 from medvlfm.data.shards.split import Split
 from medvlfm.distributed.device import Execution
 from medvlfm.family import Family
+from medvlfm.runs.run import Run
 from medvlfm.training.schedule import total_steps
 from medvlfm.utils.cache import GIB
 from medvlfm.utils.console import log
@@ -33,16 +34,16 @@ def wants_cache(family: Family, sampler: TrainSampler, execution: Execution) -> 
     return bool(recurs or revalidates) and not (recipe.data.crops or recipe.model.towers_train)
 
 
-def if_room(
-    cache: FeatureCache, family: Family, sampler: TrainSampler, valid: Split | None, execution: Execution
+def cache_with_room(
+    family: Family, sampler: TrainSampler, valid: Split | None, run: Run, execution: Execution
 ) -> FeatureCache | None:
-    data = family.recipe.data
+    """The main rank decides for all."""
+    data, cache = family.recipe.data, FeatureCache(run.features_path, execution.dtype)
     images = TrainDataset([*sampler.dataset.splits, *([valid] if valid else [])]).count_images(
         data.images_per_sample
     )
     size = images * family.footprint(execution.dtype).model.feature_size * execution.dtype.itemsize
     if cache.has_room(size, asked=bool(data.cache_features)):
         return cache
-    lack = f"{cache.folder.parent} lacks room for {size / GIB:,.1f} GiB"
-    log(f"The frozen towers will run again in each epoch: {lack}.")
+    log(f"The frozen towers will run again in each epoch: {run.folder} lacks room for {size / GIB:,.1f} GiB.")
     return None

@@ -31,7 +31,7 @@ from medvlfm.runs.checkpoint import Checkpoint
 from medvlfm.runs.manifest import TrainState
 from medvlfm.runs.run import Run
 from medvlfm.runs.saver import AsyncSaver
-from medvlfm.training.caching import as_begun, if_room, wants_cache
+from medvlfm.training.caching import as_begun, cache_with_room, wants_cache
 from medvlfm.training.context import TrainContext
 from medvlfm.training.data_defaults import log_images_left_out, with_data_defaults
 from medvlfm.training.faults.supervision import job_folder, supervised, write_status
@@ -89,8 +89,8 @@ def train(recipe: Recipe, data: str | Path, out: Path, ranks: Ranks, init: str |
         lasting = None
     ranks.check_same({"the use of MEDVLFM_FEATURE_CACHE": lasting is not None})
     own_cache, features = FeatureCache(run.features_path, execution.dtype), None
-    if caches and not lasting:  # The main rank decides for all.
-        features = ranks.on_main(lambda: if_room(own_cache, family, sampler, valid, execution))
+    if caches and not lasting:
+        features = ranks.on_main(lambda: cache_with_room(family, sampler, valid, run, execution))
     total = total_steps(recipe.train, sampler.steps_per_epoch)
     if recipe.runtime.compile is None and total < STEPS_WORTH_COMPILING:
         execution = replace(execution, compile=False)
